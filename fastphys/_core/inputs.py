@@ -1,0 +1,200 @@
+"""The input rules that every public function follows."""
+
+import math
+import operator
+from collections.abc import Collection
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+Array = NDArray[Any]
+Real = type[np.floating]
+Shape = tuple[int, ...]
+
+_DOUBLE, _SINGLE = np.dtype(np.float64), np.dtype(np.float32)
+_ALIGNMENT = 64  # a cache line, and the widest vector
+
+
+def _refuse_wrappers(value: Any, name: str) -> None:
+    """Refuse what `np.asarray` would change in meaning without a word."""
+    sample = value
+    while isinstance(sample, list | tuple) and sample:
+        sample = sample[0]
+    if hasattr(sample, "unit") or hasattr(sample, "units"):
+        raise TypeError(
+            f"{name} carries units ({type(sample).__name__}); expected plain numbers, "
+            "converted to one system of units"
+        )
+    if hasattr(value, "__cuda_array_interface__"):
+        raise TypeError(f"{name} is on a GPU; expected an array in the CPU's memory")
+    if np.ma.is_masked(value):
+        raise ValueError(f"{name} has masked entries; expected them filled or removed")
+
+
+def as_numbers(value: ArrayLike, name: str) -> Array:
+    """`value` as an array of real numbers, in its own dtype and layout."""
+    if type(value) is np.ndarray:
+        array = value
+    else:
+        _refuse_wrappers(value, name)
+        try:
+            array = np.asarray(value)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise ValueError(f"{name} is not a regular array of numbers: {error}") from None
+        if array.dtype == object and all(isinstance(item, int | float) for item in array.flat):
+            array = array.astype(np.float64)  # integers past 64 bits, such as 2 * 10**30
+    if array.dtype.kind not in "fiub":
+        found = "complex" if array.dtype.kind == "c" else f"a {type(value).__name__}"
+        raise TypeError(f"{name} is {found} (dtype {array.dtype}); expected real numbers")
+    return array
+
+
+def real_of(array: Array) -> Real:
+    """The dtype in which to work on a main array."""
+    return np.float32 if array.dtype.kind == "f" and array.itemsize <= 4 else np.float64
+
+
+def read_only(array: Array) -> Array:
+    """A view that can't be written to."""
+    view = array.view()
+    view.setflags(write=False)
+    return view
+
+
+def _is_ready(value: Any) -> bool:
+    """Whether kernels can take `value` as it is. Small calls spend their time on such tests."""
+    if type(value) is not np.ndarray:
+        return False
+    return (value.dtype is _DOUBLE or value.dtype is _SINGLE) and value.flags.carray
+
+
+def as_input(array: Array, real: Real | None = None) -> Array:
+    """The one form in which kernels take arrays: native floats, contiguous and aligned."""
+    real = real or real_of(array)
+    if array.dtype == real and array.flags.c_contiguous and array.flags.aligned:
+        return array
+    require_memory(array.size * np.dtype(real).itemsize, f"an array of shape {array.shape}")
+    with np.errstate(over="ignore"):  # checks for finite values name the culprit
+        return np.array(array, real, order="C")
+
+
+def as_points(value: Any, name: str) -> Array:
+    """An (N, 3) input array. Whether it is finite is left to the caller."""
+    if _is_ready(value) and value.shape[1:] == (3,):
+        return value
+    array = as_numbers(value, name)
+    if array.shape == (0,):
+        array = array.reshape(0, 3)
+    if array.shape[1:] != (3,):
+        raise ValueError(f"{name} has shape {array.shape}; expected (N, 3)")
+    return as_input(array)
+
+
+def as_per_particle(value: Any, name: str, count: int) -> Array:
+    """One number for all, or one for each of `count` particles, as a 1-D input array."""
+    if _is_ready(value) and value.shape == (count,):
+        return value
+    if type(value) is float:
+        return np.array((value,))
+    array = as_numbers(value, name)
+    if array.shape not in ((), (count,)):
+        raise ValueError(f"{name} has shape {array.shape}; expected ({count},) or one number")
+    if array.ndim == 0 or (count and array.strides == (0,)):
+        return np.array(array.flat[:1], np.float64)
+    return as_input(array)
+
+
+def _refuse(array: Array, bad: Array, name: str, expected: str) -> None:
+    index = np.unravel_index(np.argmax(bad), bad.shape)
+    place = f"[{', '.join(map(str, index))}]" if array.size > 1 else ""
+    raise ValueError(f"{name}{place} is {array[index]}; expected {expected}")
+
+
+def require_finite(array: Array, name: str) -> None:
+    """Raise an error that names the first NaN or infinity."""
+    if array.size and not (math.isfinite(array.min()) and math.isfinite(array.max())):
+        _refuse(array, ~np.isfinite(array), name, "a finite number")
+
+
+def require_non_negative(array: Array, name: str) -> None:
+    """Raise an error that names the first entry that is negative or not finite."""
+    require_finite(array, name)
+    if array.size and array.min() < 0:
+        _refuse(array, array < 0, name, "zero or more")
+
+
+def as_number(value: Any, name: str, *, positive: bool = False) -> float:
+    """One finite number."""
+    array = as_numbers(value, name)
+    if array.ndim:
+        raise ValueError(f"{name} has shape {array.shape}; expected one number")
+    number = float(array)
+    if not math.isfinite(number) or (positive and number <= 0):
+        raise ValueError(f"{name} is {number}; expected a finite{' positive' * positive} number")
+    return number
+
+
+def as_count(value: Any, name: str, least: int = 1) -> int:
+    """One whole number, `least` or more."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or np.ndim(value):
+        raise TypeError(f"{name} is {value!r}; expected a whole number")
+    if value < least:
+        raise ValueError(f"{name} is {value}; expected at least {least}")
+    return operator.index(value)
+
+
+def as_flag(value: Any, name: str) -> bool:
+    """True or False, and nothing that merely counts as one, such as the text "False"."""
+    if not isinstance(value, bool | np.bool_ | int):
+        raise TypeError(f"{name} is {value!r}; expected True or False")
+    return bool(value)
+
+
+def as_choice(value: Any, name: str, choices: Collection[str]) -> str:
+    """One of `choices`, in any letter case."""
+    if not isinstance(value, str) or value.lower() not in choices:
+        raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(repr, choices))}")
+    return value.lower()
+
+
+def as_shape(value: Any) -> Shape:
+    """A grid's shape, from a tuple or from one number for a cube."""
+    sizes = [value] * 3 if np.ndim(value) == 0 else list(value)
+    if not 1 <= len(sizes) <= 3:
+        raise ValueError(f"shape is {value!r}; expected one, two or three sizes")
+    return tuple(as_count(size, "shape") for size in sizes)
+
+
+def as_per_axis(value: Any, name: str, ndim: int, *, positive: bool = False) -> tuple[float, ...]:
+    """A number for each axis, from those or from one for all."""
+    array = as_numbers(value, name)
+    if array.shape not in ((), (ndim,)):
+        raise ValueError(f"{name} has shape {array.shape}; expected one number or {ndim}")
+    numbers = tuple(as_number(x, name, positive=positive) for x in array.reshape(-1))
+    return numbers if array.ndim else numbers * ndim
+
+
+@cache
+def _machine_memory() -> int:
+    import psutil
+
+    return psutil.virtual_memory().total
+
+
+def require_memory(size: float, purpose: str) -> None:
+    """Refuse at once a request for more bytes than the machine has."""
+    if size > 2**28 and size > _machine_memory():
+        raise MemoryError(
+            f"{purpose} needs {size / 2**30:,.1f} GiB, "
+            f"and this machine has {_machine_memory() / 2**30:,.1f} GiB"
+        )
+
+
+def aligned_empty(shape: Shape, dtype: DTypeLike) -> Array:
+    """An uninitialised array that starts on a cache line."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    require_memory(size, f"an array of shape {shape}")
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, raw.data, -raw.ctypes.data % _ALIGNMENT)

@@ -1,0 +1,96 @@
+"""The one home of Numba's options.
+
+`jitable` marks a function that compiled code may call, and `kernel` one that Python calls.
+Variants (a dtype, a scheme, a formula) are closures made by a cached factory; the values that
+they capture become part of their compiled name, so no two variants share a symbol or a file.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+
+import numba
+import numpy as np
+import threadpoolctl
+from numba.core.compiler_lock import global_compiler_lock
+from numba.extending import register_jitable
+
+from fastphys._core.cache import CompileNotice, KernelCache, digest, source_digest
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# No fastmath: it deletes tests for NaN. No runtime: kernels allocate nothing, and threads that
+# share an array would otherwise fight over its reference count.
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+_notice = CompileNotice()
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, tuple):
+        return "(" + ",".join(map(_describe, value)) + ")"
+    if isinstance(value, np.ndarray):
+        return f"{value.dtype}{value.tolist()}"
+    if isinstance(value, bool | int | float | str | None):
+        return repr(value)
+    return str(value.__qualname__)
+
+
+def _rename(function: Any) -> str:
+    captured = tuple(cell.cell_contents for cell in function.__closure__ or ())
+    sources = source_digest(function.__code__.co_filename)
+    variant = digest([f"{function.__qualname__}{_describe(captured)}{sources}".encode()])
+    function.__qualname__ = f"{function.__name__}_{variant}"
+    return variant
+
+
+def jitable(function: Function) -> Function:
+    """Let compiled code call `function`, inlined. It stays an ordinary function for Python."""
+    _rename(function)
+    register_jitable(forceinline=True, **_OPTIONS)(function)
+    return function
+
+
+def subroutine(function: Function) -> Function:
+    """As `jitable`, for a large function that is better called than copied."""
+    _rename(function)
+    register_jitable(**_OPTIONS)(function)
+    return function
+
+
+@cache
+def _start_pool() -> None:
+    """Kernels link against Numba's pool, and starting it resets OpenMP's thread count."""
+    with threadpoolctl.ThreadpoolController().select(user_api="openmp").limit():
+        numba.get_num_threads()
+
+
+def _as_writable(kind: Any) -> Any:
+    """Kernels never write to their input, so read-only arrays need no code of their own."""
+    if isinstance(kind, numba.types.BaseAnonymousTuple):
+        return numba.types.Tuple([_as_writable(item) for item in kind])
+    return kind.copy(readonly=False) if isinstance(kind, numba.types.Array) else kind
+
+
+def kernel(function: Function, *, owner: Any = None) -> Function:
+    """Compile `function` on its first call, or load it from the disk cache.
+
+    A wrapper names the function it wraps as its `owner`, under whose name it is filed.
+    """
+    owner = owner or function
+    name = f"{owner.__module__}.{owner.__name__}"
+    variant = _rename(function)
+    dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
+    dispatcher._cache = KernelCache(name, source_digest(owner.__code__.co_filename), variant)
+    compile_exactly = dispatcher.compile
+
+    def compile_once(argument_types: tuple[Any, ...]) -> Any:
+        with global_compiler_lock, _notice:
+            _start_pool()
+            writable = tuple(map(_as_writable, argument_types))
+            entry = compile_exactly(writable)
+            if writable != argument_types:
+                dispatcher._insert([kind._code for kind in argument_types], entry, False)
+            return entry
+
+    dispatcher.compile = compile_once
+    return dispatcher
