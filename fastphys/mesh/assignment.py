@@ -1,0 +1,166 @@
+"""Moving values between particles and a periodic grid."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastphys._core.inputs import (
+    Array,
+    Shape,
+    aligned_empty,
+    as_input,
+    as_numbers,
+    as_per_axis,
+    as_shape,
+    real_of,
+    require_finite,
+    require_memory,
+)
+from fastphys.mesh._cloud import survey_periodic
+from fastphys.mesh._gather import gather_values, ready_to_gather
+from fastphys.mesh._grid import Grid
+from fastphys.mesh._scatter import fill, ready_to_scatter, scatter
+from fastphys.mesh.schemes import order_of
+
+
+def deposit(
+    positions: ArrayLike,
+    weights: ArrayLike = 1.0,
+    *,
+    shape: int | Shape,
+    box: ArrayLike,
+    scheme: str = "cic",
+    offset: ArrayLike = 0.0,
+    contrast: bool = False,
+    out: Array | None = None,
+) -> Array:
+    """The summed weight of particles in each cell of a periodic grid in 1, 2 or 3 dimensions.
+
+    `positions` is (N, ndim) and wraps from anywhere. `weights` is one number, (N,), or (N, C) for
+    a result of shape (C, *shape). Point i sits at ``(i + offset) * box / shape``. `scheme` is
+    ``"ngp"``, ``"cic"``, ``"tsc"`` or ``"pcs"``. With `contrast` the result is the overdensity,
+    density / mean - 1. It is added into `out`, if given, so that catalogues can be streamed.
+    """
+    grid = _as_grid(as_shape(shape), box, offset, scheme)
+    points = _as_coordinates(positions, len(grid.shape))
+    table, components = _as_weights(weights, len(points))
+    cloud = survey_periodic(points, grid)
+    scales = _contrast_scales(table, len(points), grid) if contrast else [1.0] * table.shape[1]
+    full_shape = (*components, *grid.shape)
+    if out is not None:
+        _check_out(out, full_shape, contrast)
+
+    real = real_of(points if out is None else out)
+    extremes = (table.min(initial=0), table.max(initial=0))
+    most = len(points) * max(scales, default=0) * max(abs(float(x)) for x in extremes)
+    may_overflow = most > float(np.finfo(real).max) / 2
+    in_place = out is not None and not may_overflow and as_input(out) is out
+    in_place = in_place and not any(np.may_share_memory(out, x) for x in (points, table))
+    if out is not None and in_place:
+        mesh = out
+    else:
+        mesh = aligned_empty(full_shape, np.float64 if may_overflow else real)
+    if contrast or not in_place:
+        fill(mesh, -1.0 if contrast else 0.0)
+    cloud = ready_to_scatter(cloud, grid)
+    for component, part in enumerate(mesh.reshape(-1, *grid.shape)):
+        scatter(cloud, grid, table, scales[component], part, component)
+
+    if may_overflow and not np.abs(mesh).max() <= np.finfo(real).max:
+        raise ValueError(
+            f"the weights in a cell overflow {real.__name__}; expected other units, "
+            "float64 positions or contrast=True"
+        )
+    if out is None:
+        return mesh.astype(real, copy=False)
+    return out if in_place else np.add(out, mesh, out=out, casting="same_kind")
+
+
+def interpolate(
+    field: ArrayLike,
+    positions: ArrayLike,
+    *,
+    box: ArrayLike,
+    scheme: str = "cic",
+    offset: ArrayLike = 0.0,
+) -> Array:
+    """The values of a periodic field at (N, ndim) positions: the adjoint of `deposit`.
+
+    The result is (N,), or (N, C) for a field of shape (C, *shape). It is float32 if both the field
+    and the positions are.
+    """
+    values, coordinates = as_numbers(field, "field"), as_numbers(positions, "positions")
+    ndim = coordinates.shape[1] if coordinates.ndim == 2 else 1
+    if not 1 <= ndim <= 3 or values.ndim not in (ndim, ndim + 1) or not values.size:
+        raise ValueError(
+            f"field has shape {values.shape} and positions {coordinates.shape}; expected a grid "
+            "of 1 to 3 axes, or (C, *grid), and positions (N, number of axes)"
+        )
+    grid = _as_grid(values.shape[-ndim:], box, offset, scheme)
+    points, values = _as_coordinates(coordinates, ndim), as_input(values)
+    cloud = ready_to_gather(survey_periodic(points, grid), grid)
+    parts = values.reshape(-1, *grid.shape)
+    require_memory(len(points) * len(parts) * values.itemsize, "the interpolated field")
+    result = np.empty((len(points), len(parts)), np.result_type(values, points))
+    for component, part in enumerate(parts):
+        gather_values(cloud, grid, part, 1.0, result, component)
+    if not np.isfinite(result).all():  # so that a few probes need not pay for the whole field
+        require_finite(values, "field")
+    return result if values.ndim > ndim else result.reshape(-1)
+
+
+def _as_grid(shape: Shape, box: ArrayLike, offset: ArrayLike, scheme: str) -> Grid:
+    if max(shape) >= 2**30:
+        require_memory(4 * math.prod(shape), f"a grid of shape {shape}")
+        raise ValueError(f"shape is {shape}; expected under 2^30 points along an axis")
+    lengths = as_per_axis(box, "box", len(shape), positive=True)
+    return Grid(shape, lengths, as_per_axis(offset, "offset", len(shape)), order_of(scheme))
+
+
+def _as_coordinates(value: ArrayLike, ndim: int) -> Array:
+    array = as_numbers(value, "positions")
+    if array.ndim == 1 and (ndim == 1 or not array.size):
+        array = array.reshape(-1, ndim)
+    if array.shape[1:] != (ndim,):
+        raise ValueError(f"positions has shape {array.shape}; expected (N, {ndim}) for this grid")
+    return as_input(array)
+
+
+def _as_weights(value: ArrayLike, count: int) -> tuple[Array, Shape]:
+    """The weights as (N, C), or (1, C) if all are equal, and the result's leading axes."""
+    array = as_numbers(value, "weights")
+    if array.ndim > 2 or array.shape[:1] not in ((), (count,)):
+        raise ValueError(
+            f"weights has shape {array.shape}; expected one number, ({count},) or ({count}, C)"
+        )
+    if array.ndim == 0 or (count and array.strides[0] == 0):
+        array = np.atleast_1d(array)[:1].astype(np.float64)
+    table = as_input(array)
+    require_finite(table, "weights")
+    return table.reshape(len(table), math.prod(array.shape[1:])), array.shape[1:]
+
+
+def _contrast_scales(table: Array, count: int, grid: Grid) -> list[float]:
+    totals = [float(column.sum(dtype=np.float64)) for column in table.T]
+    totals = [total * count for total in totals] if len(table) == 1 else totals
+    if not all(0 < total < math.inf for total in totals):
+        raise ValueError(f"weights sum to {totals}; contrast=True expects a positive total")
+    return [math.prod(grid.shape) / total for total in totals]
+
+
+def _check_out(out: Any, shape: Shape, contrast: bool) -> None:
+    if not isinstance(out, np.ndarray) or out.dtype.kind != "f" or out.itemsize not in (4, 8):
+        found = getattr(out, "dtype", type(out).__name__)
+        raise TypeError(f"out is {found}; expected a NumPy array of float32 or float64")
+    as_numbers(out, "out")
+    if out.shape != shape:
+        raise ValueError(f"out has shape {out.shape}; expected {shape}")
+    if not out.flags.writeable:
+        raise ValueError("out is read-only; expected a writable array")
+    if contrast and out.any():
+        raise ValueError(
+            "out is not empty, and contrasts don't add; expected contrast=False for every part "
+            "of a catalogue, and then out / out.mean() - 1"
+        )

@@ -1,0 +1,111 @@
+"""The potential of the mass on a mesh, in a periodic box or in vacuum."""
+
+import math
+
+import numpy as np
+
+from fastphys._core import fft
+from fastphys._core.inputs import Array, Real, Shape
+from fastphys._core.jit import jitable, kernel
+from fastphys._core.memory import carve, load, pointer, store
+from fastphys._core.simd import like, select
+from fastphys.mesh.schemes import SLOPE_LANES
+
+
+@jitable
+def periodic_green(k2: float) -> float:
+    """The transform of -1/r, over 4π. Dividing by the window too would spoil close pairs."""
+    return select(k2 > 0, like(k2, -1) / k2, like(k2, 0))
+
+
+@kernel
+def _apply_periodic(
+    rows: Array, first: int, count: int, k2_x: Array, k2_y: Array, k2_z: Array
+) -> None:
+    """`k2_x` holds each value twice, for the real and the imaginary part."""
+    along_x = pointer(k2_x, 0)
+    for column in range(count):
+        z, y = divmod(first + column, len(k2_y))
+        k2, row = k2_y[y] + k2_z[z], pointer(rows[0, column], 0)
+        for i in range(len(k2_x)):
+            row[i] *= periodic_green(along_x[i] + k2)
+
+
+@kernel
+def _apply_table(rows: Array, first: int, count: int, octant: Array) -> None:
+    """`octant` is [kz, |ky|, |kx|]."""
+    ny, half = 2 * (octant.shape[1] - 1), octant.shape[2] - 1
+    for column in range(count):
+        z, y = divmod(first + column, ny)
+        green, row = pointer(octant[z, min(y, ny - y)], 0), pointer(rows[0, column], 0)
+        for x in range(half):
+            row[2 * x] *= green[x]
+            row[2 * x + 1] *= green[x]
+        for x in range(half):
+            row[2 * (half + x)] *= green[half - x]
+            row[2 * (half + x) + 1] *= green[half - x]
+
+
+@kernel
+def _extend_rows(planes: Array, pitch: int, rows: int, size: int) -> None:
+    """Continue each row periodically, so that a vector load near its end needs no wrapping."""
+    for plane in range(len(planes)):
+        for y in range(rows):
+            row = pointer(planes[plane], y * pitch)
+            if size >= SLOPE_LANES:
+                store(row, size, load(row, 0, SLOPE_LANES))
+            else:
+                for z in range(SLOPE_LANES):
+                    row[size + z] = row[z]
+
+
+def _mean_inverse_distance(sides: tuple[float, ...]) -> float:
+    """The mean of 1/r over a cell about its centre."""
+    total, diagonal = 0.0, math.hypot(*sides)
+    for a, b, c in (sides[i:] + sides[:i] for i in range(3)):
+        total += b * c * math.asinh(a / math.hypot(b, c))
+        total -= a * a / 2 * math.atan(b * c / (a * diagonal))
+    return 2 * total / math.prod(sides)
+
+
+class Poisson:
+    """A mesh of masses that `solve` turns, in place, into their potential for G = 1.
+
+    `values` has the given `shape`, and `cell` is its spacing in any unit that keeps it near one.
+    The result times `unit` is the potential. Unless `periodic`, the mesh lies in vacuum.
+    """
+
+    def __init__(self, shape: Shape, cell: tuple[float, ...], periodic: bool, real: Real) -> None:
+        full = shape if periodic else tuple(fft.quick_size(2 * size - 2) for size in shape)
+        self._mesh = fft.Mesh(full, real, filled=shape, spare=SLOPE_LANES)
+        self._rows, self._row_length, self._periodic = shape[1], full[2], periodic
+        self.memory = self._mesh.planes
+        self.values = self._mesh.values[:, :, : shape[2]]
+        if periodic:
+            k2 = [(2 * np.pi * np.fft.fftfreq(n, h)) ** 2 for n, h in zip(shape, cell)]
+            self._green = [table.astype(real) for table in (k2[0].repeat(2), k2[1], k2[2])]
+            self.unit = 4 * np.pi / (math.prod(full) * math.prod(cell))
+        else:
+            self._green = [_vacuum_green(full, cell).astype(real)]
+            self.unit = 1 / math.prod(full)
+
+    def solve(self) -> None:
+        apply = _apply_periodic if self._periodic else _apply_table
+
+        def multiply(share: int, rows: Array, first: int, count: int) -> None:
+            apply(rows, first, count, *self._green)
+
+        def extend(planes: Array, pitch: int) -> None:
+            _extend_rows(planes, pitch, self._rows, self._row_length)
+
+        self._mesh.forward()
+        self._mesh.visit_modes(multiply, write_back=True)
+        self._mesh.inverse(extend)
+
+
+def _vacuum_green(full: Shape, cell: tuple[float, ...]) -> Array:
+    """The transform of -1/r on a grid so large that no image reaches the masses, as [z, y, x]."""
+    x, y, z = ((np.arange(n // 2 + 1) * h) ** 2 for n, h in zip(full, cell))
+    r2 = (z[:, None] + y)[..., None] + x
+    r2[0, 0, 0] = _mean_inverse_distance(cell) ** -2
+    return fft.even_transform(np.divide(-1, np.sqrt(r2, out=r2), out=r2))
