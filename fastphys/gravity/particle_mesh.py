@@ -1,0 +1,165 @@
+"""Gravity on a mesh."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastphys._core.inputs import (
+    Array,
+    Real,
+    Shape,
+    as_choice,
+    as_flag,
+    as_number,
+    as_per_axis,
+    as_shape,
+    require_memory,
+    require_non_negative,
+)
+from fastphys.gravity.solver import Solver, Wanted, overflow_error
+from fastphys.mesh._cloud import Cloud, survey_closed, survey_periodic
+from fastphys.mesh._gather import gather_gradients, gather_values, ready_to_gather
+from fastphys.mesh._grid import Grid
+from fastphys.mesh._scatter import fill, ready_to_scatter, scatter
+from fastphys.mesh.poisson import Poisson
+from fastphys.mesh.schemes import GRADIENT_REACH, ORDERS
+
+_CELLS_A_STEP = 0.5  # that a particle may cross
+_FALL_A_STEP = 0.2  # of the time in which it falls through a cell, sqrt(cell / a)
+_RADIANS_A_STEP = 0.1  # of the mean density's frequency, sqrt(4π G rho)
+
+
+class ParticleMesh(Solver):
+    """Gravity by FFT on a mesh of `shape` cells: Newtonian beyond a few cells, and soft within.
+
+    With `periodic`, positions wrap from anywhere and the potential has zero mean. Otherwise there
+    is vacuum around the closed box [0, box], and a point outside it is an error. `scheme` is
+    ``"ngp"``, ``"cic"``, ``"tsc"`` or ``"pcs"``. A particle feels no force from itself, but its
+    potential keeps the self-energy of its cloud. The mesh is kept between calls.
+    """
+
+    def __init__(
+        self,
+        shape: int | Shape,
+        *,
+        box: ArrayLike,
+        periodic: bool = True,
+        scheme: str = "cic",
+        G: float = 1.0,
+    ) -> None:
+        self._shape = as_shape(shape)
+        if len(self._shape) != 3:
+            raise ValueError(f"shape is {shape!r}; expected one size or three")
+        self._box = as_per_axis(box, "box", 3, positive=True)
+        self._periodic = as_flag(periodic, "periodic")
+        self._period = self._box if periodic else None
+        self._scheme = as_choice(scheme, "scheme", ORDERS)
+        self._G = as_number(G, "G", positive=True)
+        self._cell = tuple(length / size for length, size in zip(self._box, self._shape))
+        order = ORDERS[self._scheme]
+        # In vacuum the grid has room for the stencil of a particle on either face.
+        margin = 0 if periodic else GRADIENT_REACH + order // 2
+        sizes = tuple(size + 2 * margin + (not periodic) for size in self._shape)
+        lengths = self._box if periodic else tuple(n * h for n, h in zip(sizes, self._cell))
+        self._grid = Grid(sizes, lengths, (-margin,) * 3, order)
+        self._require_memory(np.float32)
+        self._idle: dict[Real, Poisson] = {}
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    @property
+    def box(self) -> tuple[float, ...]:
+        return self._box
+
+    @property
+    def periodic(self) -> bool:
+        return self._periodic
+
+    @property
+    def scheme(self) -> str:
+        return self._scheme
+
+    @property
+    def G(self) -> float:
+        return self._G
+
+    def _settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("shape", "box", "periodic", "scheme", "G")}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_idle": {}}
+
+    def _require_memory(self, real: Real) -> None:
+        size = math.prod(self._grid.shape) * np.dtype(real).itemsize * (1 if self._periodic else 7)
+        require_memory(size, f"a mesh of shape {self._shape}")
+
+    def _survey(self, points: Array, name: str) -> Cloud:
+        if self._periodic:
+            cloud = survey_periodic(points, self._grid, name)
+        else:
+            cloud = survey_closed(points, self._grid, self._box, name)
+        return ready_to_gather(cloud, self._grid)
+
+    def _solve(
+        self, positions: Array, masses: Array, at: Array | None, wanted: Wanted
+    ) -> tuple[Array, Array]:
+        real, grid, spacing = positions.dtype.type, self._grid, min(self._cell)
+        require_non_negative(masses, "masses")
+        sources = ready_to_scatter(self._survey(positions, "positions"), grid)
+        targets = sources if at is None else self._survey(at, "at")
+        heaviest = float(masses.max(initial=0)) or 1.0
+
+        # Taken out while in use, so that a second thread makes its own.
+        poisson = self._idle.pop(real, None)
+        if poisson is None:
+            self._require_memory(real)
+            poisson = Poisson(
+                grid.shape, tuple(h / spacing for h in self._cell), self._periodic, real
+            )
+        fill(poisson.memory, 0.0)
+        scatter(sources, grid, masses.reshape(-1, 1), 1 / heaviest, poisson.values)
+        poisson.solve()
+
+        scale, count = self._G * heaviest / spacing * poisson.unit, len(targets.positions)
+        acceleration = np.empty((count * wanted[0], 3), real)
+        potential = np.empty(count * wanted[1], real)
+        if wanted[0]:
+            scales = tuple(-scale / h for h in self._cell)
+            gather_gradients(targets, grid, poisson.values, scales, acceleration)
+        if wanted[1]:
+            gather_values(targets, grid, poisson.values, scale, potential.reshape(-1, 1))
+        self._idle[real] = poisson
+
+        deepest = 1e3 * len(positions) * self._G * heaviest / spacing * max(self._shape)
+        may_overflow = not deepest * max(1, 1 / spacing) < float(np.finfo(real).max)
+        if may_overflow and not (np.isfinite(acceleration).all() and np.isfinite(potential).all()):
+            raise overflow_error(real)
+        return acceleration, potential
+
+    def _step_rate(
+        self, positions: Array, velocities: Array, masses: Array, acceleration: Array
+    ) -> tuple[float, int]:
+        speed, fastest = longest(velocities)
+        rate = self._crossing_rate(speed, longest(acceleration)[0])
+        return rate + self._frequency2(masses, len(positions)) / _RADIANS_A_STEP**2, fastest
+
+    def _crossing_rate(self, speed: float, pull: float) -> float:
+        """The step rate at which neither a speed nor an acceleration carries past a cell."""
+        cell = min(self._cell)
+        return pull / (cell * _FALL_A_STEP**2) + (speed / (cell * _CELLS_A_STEP)) ** 2
+
+    def _frequency2(self, masses: Array, count: int) -> float:
+        """4π G times the mean density."""
+        total = float(masses.sum(dtype=np.float64)) * (count if len(masses) == 1 else 1)
+        return 4 * np.pi * self._G * total / math.prod(self._box)
+
+
+def longest(vectors: Array) -> tuple[float, int]:
+    """The greatest length among (N, 3) vectors, and its index."""
+    squares = np.einsum("ij,ij->i", vectors, vectors, dtype=np.float64)
+    index = int(squares.argmax())
+    return math.sqrt(squares[index]), index

@@ -1,0 +1,74 @@
+"""What every gravity solver offers."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from fastphys._core.inputs import Array, Real, as_per_particle, as_points
+
+#: Whether accelerations are wanted, and whether potentials are.
+Wanted = tuple[bool, bool]
+
+
+def overflow_error(real: Real) -> ValueError:
+    return ValueError(
+        f"the field of these positions and masses overflows {real.__name__}; "
+        "expected a softening, other units or a wider dtype of positions"
+    )
+
+
+class Solver(ABC):
+    """Accelerations and potentials of point masses.
+
+    `positions` is (N, 3) and decides the dtype; `masses` is (N,) or one number, and zero masses
+    are tracers. `at` is (M, 3) probe points: by default the particles themselves.
+    """
+
+    #: The sides of a periodic box, or None in vacuum.
+    _period: tuple[float, ...] | None = None
+
+    def acceleration(
+        self, positions: ArrayLike, masses: ArrayLike, *, at: ArrayLike | None = None
+    ) -> Array:
+        """The (N, 3) accelerations of the particles, or (M, 3) at the probes."""
+        return self._evaluate(positions, masses, at, (True, False))[0]
+
+    def potential(
+        self, positions: ArrayLike, masses: ArrayLike, *, at: ArrayLike | None = None
+    ) -> Array:
+        """The (N,) potentials per unit mass of the particles, or (M,) at the probes."""
+        return self._evaluate(positions, masses, at, (False, True))[1]
+
+    def field(
+        self, positions: ArrayLike, masses: ArrayLike, *, at: ArrayLike | None = None
+    ) -> tuple[Array, Array]:
+        """``(acceleration, potential)`` in one pass."""
+        return self._evaluate(positions, masses, at, (True, True))
+
+    def _evaluate(
+        self, positions: ArrayLike, masses: ArrayLike, at: ArrayLike | None, wanted: Wanted
+    ) -> tuple[Array, Array]:
+        points = as_points(positions, "positions")
+        probes = None if at is None else as_points(at, "at")
+        return self._solve(points, as_per_particle(masses, "masses", len(points)), probes, wanted)
+
+    @abstractmethod
+    def _solve(
+        self, positions: Array, masses: Array, at: Array | None, wanted: Wanted
+    ) -> tuple[Array, Array]:
+        """The field of input arrays whose values are unchecked. An unwanted result is empty."""
+
+    @abstractmethod
+    def _step_rate(
+        self, positions: Array, velocities: Array, masses: Array, acceleration: Array
+    ) -> tuple[float, int]:
+        """One over the square of the longest accurate time step, and the particle that sets it."""
+
+    @abstractmethod
+    def _settings(self) -> dict[str, Any]:
+        """The keywords that make an equal solver."""
+
+    def __repr__(self) -> str:
+        settings = ", ".join(f"{name}={value!r}" for name, value in self._settings().items())
+        return f"{type(self).__name__}({settings})"
