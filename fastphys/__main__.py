@@ -1,0 +1,3 @@
+from fastphys.cli import main
+
+main(prog_name="fastphys")

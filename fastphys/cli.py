@@ -1,0 +1,60 @@
+"""The `fastphys` command."""
+
+import platform
+from importlib import metadata
+from pathlib import Path
+
+import click
+
+import fastphys
+from fastphys import _demo
+from fastphys._core import cache, target
+from fastphys._core.threads import thread_count
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(fastphys.__version__, prog_name="fastphys")
+def main() -> None:
+    """Fast Numba kernels for physics."""
+
+
+@main.command()
+@click.option(
+    "--power",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A CAMB or CLASS table of the linear P(k) at z = 0.  [default: Eisenstein and Hu]",
+)
+@click.option(
+    "--output",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="The folder for the results.  [default: a new fastphys-demo folder here]",
+)
+@click.option(
+    "--n", default=128, show_default=True, type=click.IntRange(8), help="Particles a side."
+)
+@click.option("--steps", default=20, show_default=True, type=click.IntRange(1), help="Time steps.")
+@click.option("--seed", default=0, show_default=True, type=click.IntRange(0), help="The universe.")
+def demo(power: Path | None, output: Path | None, n: int, steps: int, seed: int) -> None:
+    """Grow the cosmic web from z = 49 to today, then save a snapshot and a picture."""
+    try:
+        _demo.run(power, output, n, steps, seed, click.echo)
+    except (ValueError, OSError, MemoryError, ImportError) as error:
+        raise click.ClickException(str(error)) from None
+
+
+@main.command()
+def info() -> None:
+    """Show versions, the vector width, threads and the cache folder."""
+    libraries = "numba", "llvmlite", "numpy", "scipy", "pyfftw", "h5py"
+    facts = {
+        "fastphys": fastphys.__version__,
+        "python": platform.python_version(),
+        **{name: metadata.version(name) for name in libraries},
+        "machine": f"{platform.system()} {platform.machine()}",
+        "vector width": f"{target.VECTOR_BITS} bits",
+        "threads": thread_count(),
+        "GPU": "not used",
+        "cache folder": cache.folder() or "none is writable; set NUMBA_CACHE_DIR",
+    }
+    for name, value in facts.items():
+        click.echo(f"{name:<13} {value}")

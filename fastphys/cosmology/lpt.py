@@ -1,0 +1,63 @@
+"""Second-order Lagrangian perturbation theory (Scoccimarro 1998, MNRAS 299, 1097)."""
+
+import itertools
+
+import numpy as np
+
+from fastphys._background import Cosmology
+from fastphys._core import fft
+from fastphys._core.inputs import Array
+
+
+def displaced_lattice(
+    density: Array, cosmology: Cosmology, a: float, box: float, offset: float
+) -> tuple[Array, Array]:
+    """Positions and peculiar velocities at scale factor `a`, for a lattice that starts at `offset`.
+
+    `density` is the real FFT of the linear overdensity at z = 0, and is overwritten.
+    """
+    n, real = len(density), density.real.dtype
+    whole = np.rint(np.fft.fftfreq(n) * n).astype(real)
+    k = np.meshgrid(whole, whole, np.abs(whole[: n // 2 + 1]), indexing="ij", sparse=True)
+    k2 = sum(axis**2 for axis in k)
+    k2[0, 0, 0] = np.inf  # type: ignore[index]
+    k = [np.where(2 * np.abs(axis) == n, 0, axis) for axis in k]
+    first = np.divide(density, k2, out=density)
+    second = fft.rfftn(_second_order_source(first, k, n)) / k2
+
+    growth, slope, growth_2, slope_2 = (cosmology._growth_terms(a) * box / (2 * np.pi)).tolist()
+    rate = float(a * cosmology.hubble(a))
+    positions = _gradient(growth * first + growth_2 * second, k, n)
+    velocities = _gradient(rate * slope * first + rate * slope_2 * second, k, n)
+    lattice = (np.arange(n) * (box / n) + offset).astype(real)
+    for axis, start in enumerate(
+        np.meshgrid(lattice, lattice, lattice, indexing="ij", sparse=True)
+    ):
+        positions[..., axis] += start
+    positions, velocities = positions.reshape(-1, 3), velocities.reshape(-1, 3)
+    outside = (positions < 0) | (positions >= box)
+    positions[outside] = positions[outside] % box % box  # twice, since -1e-9 % box rounds to box
+    return positions, velocities
+
+
+def _second_order_source(potential: Array, k: list[Array], n: int) -> Array:
+    """The sum over pairs of axes of φ_ii φ_jj - φ_ij²."""
+
+    def tide(i: int, j: int) -> Array:
+        return fft.irfftn(potential * (k[i] * k[j]), (n, n, n))
+
+    xx, yy = tide(0, 0), tide(1, 1)
+    source = xx * yy
+    xx += yy
+    xx *= tide(2, 2)
+    source += xx
+    for i, j in itertools.combinations(range(3), 2):
+        source -= np.square(tide(i, j), out=xx)
+    return source
+
+
+def _gradient(potential: Array, k: list[Array], n: int) -> Array:
+    vectors = np.empty((n, n, n, 3), potential.real.dtype)
+    for axis in range(3):
+        vectors[..., axis] = fft.irfftn(potential * (1j * k[axis]), (n, n, n))
+    return vectors

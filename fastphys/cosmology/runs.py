@@ -1,0 +1,71 @@
+"""A cosmological simulation, ready to run."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from fastphys._background import Cosmology
+from fastphys._background.units import H0, G
+from fastphys._core.inputs import Real, as_count, as_flag, as_number, require_memory
+from fastphys.cosmology.lpt import displaced_lattice
+from fastphys.cosmology.modes import gaussian_modes
+from fastphys.cosmology.tables import power_function
+from fastphys.gravity import ParticleMesh
+from fastphys.simulation import Particles, Simulation
+
+
+def simulation(
+    cosmo: Cosmology,
+    *,
+    n: int = 128,
+    box: float = 256.0,
+    mesh: int = 256,
+    redshift: float = 49,
+    seed: int = 0,
+    power: Any = None,
+    fixed: bool = False,
+    inverted: bool = False,
+    dtype: DTypeLike = "float32",
+) -> Simulation:
+    """n³ particles from second-order LPT, in a periodic cube of `box` Mpc/h with mesh gravity.
+
+    Time is the scale factor, so ``run(until=1.0, steps=20)`` reaches today. `power` is the linear
+    spectrum at z = 0, as ``(k, P)`` or the path of a CAMB or CLASS file, and is used as it is; by
+    default it is ``cosmo.linear_power``. One `seed` gives the same large-scale modes at any `n`.
+    `fixed` gives every mode its rms amplitude, and `inverted` flips the field's sign for a pair.
+    """
+    if not isinstance(cosmo, Cosmology):
+        raise TypeError(f"cosmo is a {type(cosmo).__name__}; expected a Cosmology")
+    n, mesh, seed = as_count(n, "n", 2), as_count(mesh, "mesh", 2), as_count(seed, "seed", 0)
+    box, real = as_number(box, "box", positive=True), _as_real(dtype)
+    if (redshift := as_number(redshift, "redshift")) < 0:
+        raise ValueError(f"redshift is {redshift}; expected zero or more")
+    numbers = max(14 * n**3, 9 * n**3 + 1.1 * mesh**3)
+    require_memory(numbers * np.dtype(real).itemsize, f"a run with n={n} and mesh={mesh}")
+
+    k = 2 * math.pi / box * np.sqrt(np.arange(1, 3 * (n // 2) ** 2 + 1))
+    highest = 2 * math.pi / box * math.sqrt(3) * max((n - 1) // 2, 1)
+    spectrum = cosmo.linear_power if power is None else power_function(power, k[0], highest)
+    sign = -1 if as_flag(inverted, "inverted") else 1
+    amplitudes = np.r_[0, sign * n**3 * np.sqrt(spectrum(k) / box**3)]
+    # Midway between mesh points, a particle's cloud responds smoothly to a small displacement.
+    offset, a = 0.5 / mesh, 1 / (1 + redshift)
+    density = gaussian_modes(n, amplitudes, seed, as_flag(fixed, "fixed"), offset, real)
+    positions, velocities = displaced_lattice(density, cosmo, a, box, offset * box)
+
+    mass = cosmo.omega_m * 3 * H0**2 / (8 * math.pi * G) * (box / n) ** 3
+    particles = Particles._adopt(positions, velocities, np.array([mass]), None, box, a)
+    run = Simulation(particles, gravity=ParticleMesh(mesh, box=box, G=G), cosmology=cosmo, time=a)
+    run._shared = False
+    return run
+
+
+def _as_real(dtype: Any) -> Real:
+    for real in np.float32, np.float64:
+        if dtype is not None and dtype in (real, real.__name__, np.dtype(real).str[1:]):
+            return real
+    if dtype is float:
+        return np.float64
+    raise ValueError(f"dtype is {dtype!r}; expected 'float32' or 'float64'")

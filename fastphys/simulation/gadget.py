@@ -1,0 +1,239 @@
+"""Snapshots in Gadget's HDF5 layout, which AREPO and SWIFT share."""
+
+import math
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastphys._background import Cosmology
+from fastphys._background.units import KM_IN_CM, MASS_IN_G, MPC_IN_CM
+from fastphys._core.inputs import Array, as_count, as_input, real_of, require_memory
+from fastphys.simulation.hdf5 import OWN_GROUP, FilePath, reading
+
+_DARK_MATTER = 1  # the type that we write
+_KPC = 1000.0  # in a Mpc: yt takes lengths as kpc/h, whatever a file says
+_ROWS_A_WRITE = 2**20
+_PIECE_NAME = re.compile(r"(.*)\.\d+(\.[^.\d][^.]*)")
+
+
+class Snapshot(NamedTuple):
+    positions: Array
+    velocities: Array
+    masses: Array  #: (N,), or (1,) if all are equal
+    ids: Array | None
+    box: Any
+    time: float
+
+
+def write_snapshot(file: Any, snapshot: Snapshot, cosmology: Cosmology | None) -> None:
+    """Write the Gadget groups, and the unscaled particles in our own."""
+    positions, velocities, masses, ids, box, time = snapshot
+    count, equal = len(positions), len(masses) == 1 and masses[0] > 0
+    length, speed = (_KPC, time**-0.5) if cosmology else (1.0, 1.0)
+    _write_header(file, snapshot, cosmology, length, masses[0] if equal else 0.0)
+
+    own, group = file[OWN_GROUP], file.create_group(f"PartType{_DARK_MATTER}")
+    own.attrs.update(time=time, box=() if box is None else box)
+    own["positions"], own["velocities"], own["masses"] = positions, velocities, masses
+    for name, exact, scale in (
+        ("Coordinates", "positions", length),
+        ("Velocities", "velocities", speed),
+    ):
+        if scale == 1:
+            group[name] = own[exact]  # a link, which takes no room
+        else:
+            values = getattr(snapshot, exact)
+            scaled = group.create_dataset(name, values.shape, values.dtype)
+            for start in range(0, count, _ROWS_A_WRITE):
+                scaled[start : start + _ROWS_A_WRITE] = (
+                    values[start : start + _ROWS_A_WRITE] * scale
+                )
+    if not equal:
+        group["Masses"] = own["masses"] if len(masses) == count else np.zeros(count, np.float32)
+    if ids is None:
+        group["ParticleIDs"] = np.arange(count, dtype=np.uint32 if count < 2**32 else np.uint64)
+    else:
+        own["ids"] = ids
+        group["ParticleIDs"] = own["ids"]
+    for name, powers in {"Coordinates": (1, -1), "Velocities": (0.5, 0), "Masses": (0, -1)}.items():
+        if cosmology and name in group:
+            group[name].attrs.update(a_scaling=float(powers[0]), h_scaling=float(powers[1]))
+
+
+def _write_header(
+    file: Any, snapshot: Snapshot, cosmology: Cosmology | None, length: float, mass: float
+) -> None:
+    ours = np.arange(6) == _DARK_MATTER
+    count = len(snapshot.positions)
+    shared = {
+        "BoxSize": 0.0 if snapshot.box is None else length * np.max(snapshot.box),  # yt needs one
+        "Omega0": cosmology.omega_m if cosmology else 0.0,
+        "OmegaLambda": 1 - cosmology.omega_m if cosmology else 0.0,
+        "OmegaBaryon": cosmology.omega_b if cosmology else 0.0,
+        "HubbleParam": cosmology.h if cosmology else 1.0,
+    }
+    file.create_group("Header").attrs.update(
+        shared,
+        Time=snapshot.time,
+        Redshift=1 / snapshot.time - 1 if cosmology else 0.0,
+        NumFilesPerSnapshot=np.int32(1),
+        MassTable=ours * float(mass),
+        NumPart_ThisFile=(ours * count).astype(np.int64),
+        NumPart_Total=(ours * (count % 2**32)).astype(np.uint32),
+        NumPart_Total_HighWord=(ours * (count >> 32)).astype(np.uint32),
+    )
+    parameters = file.create_group("Parameters").attrs
+    parameters.update(shared, ComovingIntegrationOn=np.int32(cosmology is not None))
+    if cosmology:
+        parameters.update(
+            UnitLength_in_cm=MPC_IN_CM / _KPC,
+            UnitMass_in_g=MASS_IN_G,
+            UnitVelocity_in_cm_per_s=KM_IN_CM,
+        )
+
+
+def read_snapshot(path: FilePath, types: int | Iterable[int] | None) -> Snapshot:
+    """The particles of the listed types, or of all, in the order of type and then of file."""
+    first = _first_file(Path(path))
+    with reading(first) as file:
+        header = file["Header"].attrs
+        totals = np.array(header["NumPart_Total"], np.int64)
+        totals += np.array(header.get("NumPart_Total_HighWord", 0), np.int64) << 32
+        wanted = _as_types(types, totals, first)
+        if OWN_GROUP in file:
+            return _read_own(file[OWN_GROUP])
+        pieces = _pieces(first, int(_number(file, "NumFilesPerSnapshot", 1)))
+        length, speed, mass, time = _conversions(file)
+        box = np.squeeze(header.get("BoxSize", 0.0)) * length
+    require_memory(40 * int(totals[wanted].sum()), f"reading {first}")
+
+    parts: dict[int, list[list[Any]]] = {kind: [] for kind in wanted}
+    for piece in pieces:
+        with reading(piece) as file:
+            for kind in wanted:
+                if len(file.get(f"PartType{kind}", ())):
+                    parts[kind].append(_read_type(file, kind))
+    for kind in wanted:
+        if (found := sum(len(part[0]) for part in parts[kind])) != totals[kind]:
+            raise ValueError(
+                f"{first} has {found} particles of type {kind}, and its header says {totals[kind]}"
+            )
+    positions, velocities, masses, ids = _join([part for kind in wanted for part in parts[kind]])
+    positions *= length
+    velocities *= speed
+    return Snapshot(positions, velocities, masses * mass, ids, box if box.all() else None, time)
+
+
+def _read_own(own: Any) -> Snapshot:
+    require_memory(2 * own["positions"].nbytes, f"reading {own.file.filename}")
+    arrays = (as_input(own[name][()]) for name in ("positions", "velocities", "masses"))
+    positions, velocities, masses = arrays
+    ids, box = own["ids"][()] if "ids" in own else None, own.attrs["box"]
+    box = box if np.size(box) else None
+    return Snapshot(positions, velocities, masses, ids, box, float(own.attrs["time"]))
+
+
+def _first_file(path: Path) -> Path:
+    """`path` itself, or else a file of which it is the name without its endings."""
+    candidates = [path, Path(f"{path}.hdf5"), Path(f"{path}.0.hdf5")]
+    return next((candidate for candidate in candidates if candidate.is_file()), path)
+
+
+def _pieces(path: Path, count: int) -> list[Path]:
+    if count <= 1:
+        return [path]
+    name = _PIECE_NAME.fullmatch(path.name)
+    if name is None:
+        raise ValueError(f"{path} is one of {count} files; expected a name like snapshot.0.hdf5")
+    pieces = []
+    for number in range(count):
+        pieces.append(path.with_name(f"{name[1]}.{number}{name[2]}"))
+        if not pieces[-1].is_file():
+            raise FileNotFoundError(f"{pieces[-1]} is missing, of a snapshot in {count} files")
+    return pieces
+
+
+def _as_types(types: int | Iterable[int] | None, totals: Array, path: Path) -> list[int]:
+    present = np.flatnonzero(totals).tolist()
+    if types is None:
+        return present
+    listed = {as_count(t, "types", 0) for t in (types if isinstance(types, Iterable) else [types])}
+    if not listed & set(present):
+        raise ValueError(f"types is {sorted(listed)}; expected some of {present}, which {path} has")
+    return sorted(listed & set(present))
+
+
+def _number(file: Any, name: str, default: float) -> float:
+    """An attribute, in whichever group this code keeps it."""
+    for group in "Header", "Parameters", "Units", "Cosmology":
+        if group in file and name in file[group].attrs:
+            return float(np.ravel(file[group].attrs[name])[0])
+    return default
+
+
+def _conversions(file: Any) -> tuple[float, float, float, float]:
+    """The factors for lengths, velocities and masses, and the time or the scale factor."""
+    time = _number(file, "Time", 0.0)
+    if _number(file, "Cosmological run", 0):  # SWIFT has no factors of h, and peculiar velocities
+        length, h = (
+            _number(file, "Unit length in cgs (U_L)", math.nan),
+            _number(file, "h", math.nan),
+        )
+        speed = length / _number(file, "Unit time in cgs (U_t)", math.nan) / KM_IN_CM
+        mass = _number(file, "Unit mass in cgs (U_M)", math.nan) / MASS_IN_G
+        return h * length / MPC_IN_CM, speed, h * mass, _number(file, "Scale-factor", math.nan)
+    is_scale_factor = math.isclose(time * (1 + _number(file, "Redshift", -1)), 1, rel_tol=1e-3)
+    if not _number(file, "ComovingIntegrationOn", is_scale_factor and _number(file, "Omega0", 0)):
+        return 1.0, 1.0, 1.0, time
+    length = _nominal(_number(file, "UnitLength_in_cm", MPC_IN_CM / _KPC) / MPC_IN_CM)
+    speed = _number(file, "UnitVelocity_in_cm_per_s", KM_IN_CM) / KM_IN_CM * math.sqrt(time)
+    return length, speed, _nominal(_number(file, "UnitMass_in_g", MASS_IN_G) / MASS_IN_G), time
+
+
+def _nominal(ratio: float) -> float:
+    """Codes differ in the Sun's mass and the parsec by up to 3e-4, and mean the same unit."""
+    power = 10.0 ** round(math.log10(ratio)) if ratio > 0 else math.nan
+    return power if math.isclose(ratio, power, rel_tol=1e-3) else ratio
+
+
+def _read_type(file: Any, kind: int) -> list[Any]:
+    group = file[f"PartType{kind}"]
+    positions, velocities = group["Coordinates"][()], group["Velocities"][()]
+    masses = next(
+        (group[name][()] for name in ("Masses", "DynamicalMasses") if name in group), None
+    )
+    if masses is None:
+        masses = np.broadcast_to(file["Header"].attrs["MassTable"][kind], len(positions))
+        if len(masses) and not masses[0]:
+            raise ValueError(f"{file.filename} has neither Masses nor a MassTable for type {kind}")
+    ids = group["ParticleIDs"][()] if "ParticleIDs" in group else None
+    shapes = [
+        array.shape for array in (positions, velocities, masses, masses if ids is None else ids)
+    ]
+    if shapes != [(len(positions), 3)] * 2 + [(len(positions),)] * 2:
+        raise ValueError(
+            f"{file.filename} has shapes {shapes} for type {kind}; expected N rows each"
+        )
+    return [positions, velocities, masses, ids]
+
+
+def _join(parts: list[list[Any]]) -> tuple[Array, Array, Array, Array | None]:
+    parts = [part for part in parts if len(part[0])]
+    if not parts:
+        return np.empty((0, 3)), np.empty((0, 3)), np.empty(0), None
+    positions, velocities, masses, ids = zip(*parts)
+    real = np.result_type(*map(real_of, positions))
+    equal = all(part.strides == (0,) and part[0] == masses[0][0] for part in masses)
+    all_ids = None
+    if all(part is not None for part in ids):
+        mixed = len({part.dtype.kind for part in ids}) > 1  # NumPy would join those as floats
+        all_ids = np.concatenate(ids, dtype=np.uint64 if mixed else None, casting="unsafe")
+    return (
+        np.concatenate(positions, dtype=real),
+        np.concatenate(velocities, dtype=real),
+        np.concatenate([masses[0][:1]] if equal else masses, dtype=np.float64),
+        all_ids,
+    )

@@ -1,0 +1,65 @@
+"""HDF5 files that are written atomically, and read with errors that name them."""
+
+import errno
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+FilePath = str | os.PathLike[str]
+
+#: The group for what only fastphys reads, and the newest version of its layout.
+OWN_GROUP, FORMAT_VERSION = "fastphys", 1
+
+
+def require_writable(path: FilePath) -> Path:
+    """The file that `path` leads to, if it could be written: found out before the work is done."""
+    target = Path(path).resolve()
+    for holds, code in (
+        (target.parent.is_dir(), errno.ENOENT),
+        (not target.is_dir(), errno.EISDIR),
+        (os.access(target.parent, os.W_OK), errno.EACCES),
+        (target.is_file() or not target.exists(), errno.EINVAL),  # such as a device
+    ):
+        if not holds:
+            raise OSError(code, os.strerror(code), os.fspath(path))
+    return target
+
+
+@contextmanager
+def writing(path: FilePath) -> Iterator[Any]:
+    """An open file that takes the place of `path` only once it is whole and on the disk."""
+    import h5py
+
+    target = require_writable(path)
+    draft = target.with_name(f".{target.name[:200]}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        with h5py.File(draft, "x") as file:
+            yield file
+        with open(draft, "rb+") as written:
+            os.fsync(written.fileno())
+        os.replace(draft, target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def reading(path: FilePath) -> Iterator[Any]:
+    """An open file. Damage, a missing entry and a newer format all raise ValueError."""
+    import h5py
+
+    with open(path, "rb"):  # for the system's own word on a missing or forbidden file
+        pass
+    try:
+        with h5py.File(path, "r") as file:
+            version = file[OWN_GROUP].attrs["format_version"] if OWN_GROUP in file else 0
+            if version > FORMAT_VERSION:
+                raise ValueError(
+                    f"{path} has format version {version}, and this fastphys reads up to "
+                    f"{FORMAT_VERSION}; upgrade fastphys"
+                )
+            yield file
+    except (OSError, KeyError) as error:
+        raise ValueError(f"{path} is not a whole HDF5 snapshot: {error}") from None

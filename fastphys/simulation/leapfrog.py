@@ -1,0 +1,132 @@
+"""The two halves of a kick-drift-kick stage, around the force that ends it."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastphys._background import Cosmology
+from fastphys._background.units import H0
+from fastphys._core.inputs import Array
+from fastphys._core.jit import jitable
+from fastphys._core.memory import Pointer, pointer
+from fastphys._core.simd import floor, like
+from fastphys._core.threads import parallel
+
+_SECONDS_A_NUMBER = 1e-9
+_VACUUM = (0.0, 0.0, 0.0)
+
+
+class Factors(NamedTuple):
+    """``p = keep v + kick a``, ``x += drift p``, and then ``v = closing_keep p + closing_kick a``."""
+
+    keep: float
+    kick: float
+    drift: float
+    closing_keep: float
+    closing_kick: float
+
+
+@jitable
+def static_factors(dt: float) -> Factors:
+    return Factors(1.0, dt / 2, dt, 1.0, dt / 2)
+
+
+def expanding_factors(cosmology: Cosmology, start: float, end: float) -> Factors:
+    """Factors with which linear growth is exact at any step (FastPM; Feng et al. 2016).
+
+    In a growing mode, displacements and forces go as D, and the momentum a v as a² H dD/dln a.
+    """
+    a = np.array([start, (start + end) / 2, end])
+    growth, slope = cosmology._growth_terms(a)[:2]
+    momentum = a**2 * cosmology.hubble(a) * slope
+    force = 1.5 * cosmology.omega_m * H0**2 * growth
+    kick, closing_kick = np.diff(momentum) / force[::2]
+    drift = (growth[2] - growth[0]) / momentum[1]
+    return Factors(start, float(kick), float(drift), 1 / end, float(closing_kick / end))
+
+
+@jitable
+def kicked(velocity: float, acceleration: float, keep: float, kick: float) -> float:
+    return like(velocity, keep * velocity + kick * acceleration)
+
+
+@jitable
+def wrapped(x: float, period: float, sample: float) -> float:
+    """x in [0, period), as the dtype of `sample`: a tiny negative x would round to the period."""
+    inside = like(sample, x - period * floor(x * (1 / period)))
+    return like(sample, 0) if inside < 0 or inside >= like(sample, period) else inside
+
+
+@jitable
+def open_stage(count: int, old: Any, new: Any, factors: Factors, period: Any) -> bool:
+    """Kick and drift `count` particles from `old` (x, v, a) to `new` (x, v). True if all finite."""
+    finite = True
+    for i in range(3 * count):
+        new[1][i] = kicked(old[1][i], old[2][i], factors.keep, factors.kick)
+    if period[0] > 0:
+        for i in range(count):
+            for axis in range(3):
+                x = old[0][3 * i + axis] + factors.drift * new[1][3 * i + axis]
+                new[0][3 * i + axis] = wrapped(x, period[axis], old[0][3 * i + axis])
+    else:
+        for i in range(3 * count):
+            new[0][i] = old[0][i] + factors.drift * new[1][i]
+    for i in range(3 * count):
+        finite &= new[0][i] - new[0][i] == 0
+    return finite
+
+
+@jitable
+def close_stage(count: int, velocities: Pointer, acceleration: Pointer, factors: Factors) -> bool:
+    """The closing kick, in place. True if all velocities are finite."""
+    finite = True
+    for i in range(3 * count):
+        velocity = kicked(
+            velocities[i], acceleration[i], factors.closing_keep, factors.closing_kick
+        )
+        velocities[i] = velocity
+        finite &= velocity - velocity == 0
+    return finite
+
+
+_PIECE = 512  # particles whose passes run in the cache
+
+
+@parallel
+def _open(
+    start: int, stop: int, old: Any, new: Any, factors: Factors, period: Any, failed: Array
+) -> None:
+    for first in range(start, stop, _PIECE):
+        at = 3 * first
+        source = pointer(old[0], at), pointer(old[1], at), pointer(old[2], at)
+        target = pointer(new[0], at), pointer(new[1], at)
+        if not open_stage(min(_PIECE, stop - first), source, target, factors, period):
+            failed[0] = True
+
+
+@parallel
+def _close(
+    start: int, stop: int, velocities: Array, acceleration: Array, factors: Factors, failed: Array
+) -> None:
+    at = 3 * start
+    if not close_stage(stop - start, pointer(velocities, at), pointer(acceleration, at), factors):
+        failed[0] = True
+
+
+def kick_and_drift(
+    old: tuple[Array, Array, Array],
+    new: tuple[Array, Array],
+    factors: Factors,
+    period: tuple[float, ...] | None,
+) -> bool:
+    """`open_stage` on all threads. `new` may be `old`'s own arrays."""
+    failed, count = np.zeros(1, bool), len(new[0])
+    _open(count, 6 * _SECONDS_A_NUMBER * count, old, new, factors, period or _VACUUM, failed)
+    return not failed[0]
+
+
+def kick(velocities: Array, acceleration: Array, factors: Factors) -> bool:
+    """`close_stage` on all threads."""
+    failed, count = np.zeros(1, bool), len(velocities)
+    _close(count, 3 * _SECONDS_A_NUMBER * count, velocities, acceleration, factors, failed)
+    return not failed[0]

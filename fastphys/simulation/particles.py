@@ -1,0 +1,154 @@
+"""An unchanging set of particles."""
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastphys._core.inputs import (
+    Array,
+    as_input,
+    as_number,
+    as_numbers,
+    as_per_axis,
+    as_per_particle,
+    as_points,
+    read_only,
+    require_finite,
+    require_non_negative,
+)
+from fastphys.simulation.gadget import read_snapshot
+from fastphys.simulation.hdf5 import FilePath
+
+Box = float | tuple[float, ...]
+
+
+def as_box(box: ArrayLike | None) -> Box | None:
+    """One length for a cube, and otherwise three."""
+    if box is None:
+        return None
+    sides = as_per_axis(box, "box", 3, positive=True)
+    return sides[0] if len(set(sides)) == 1 else sides
+
+
+class Particles:
+    """Positions and velocities (N, 3), masses (N,) or one number, and whole-number ids (N,).
+
+    The input is copied, and is read back as read-only arrays. The positions decide the dtype of
+    the velocities. Equal masses given as one number take no memory, nor do the default ids,
+    0 to N - 1. `box` and `time` say where and when a snapshot was taken, if that is known.
+    """
+
+    def __init__(
+        self,
+        positions: ArrayLike,
+        velocities: ArrayLike,
+        masses: ArrayLike,
+        ids: ArrayLike | None = None,
+        *,
+        box: ArrayLike | None = None,
+        time: float | None = None,
+    ) -> None:
+        self._positions = as_points(positions, "positions").copy()
+        count = len(self._positions)
+        speeds = as_points(velocities, "velocities")
+        if len(speeds) != count:
+            raise ValueError(f"velocities has shape {speeds.shape}; expected ({count}, 3)")
+        self._velocities = as_input(speeds, self._positions.dtype.type).copy()
+        self._masses = as_per_particle(masses, "masses", count).copy()
+        self._ids = None if ids is None else _as_ids(ids, count)
+        self._box, self._time = as_box(box), None if time is None else as_number(time, "time")
+        self._check_values()
+
+    def _check_values(self) -> None:
+        require_finite(self._positions, "positions")
+        require_finite(self._velocities, "velocities")
+        require_non_negative(self._masses, "masses")
+
+    @classmethod
+    def _adopt(
+        cls,
+        positions: Array,
+        velocities: Array,
+        masses: Array,
+        ids: Array | None,
+        box: Box | None,
+        time: float | None,
+    ) -> Self:
+        """Particles from valid arrays that nobody else will change, without a copy."""
+        self = object.__new__(cls)
+        self._positions, self._velocities, self._masses = positions, velocities, masses
+        self._ids, self._box, self._time = ids, box, time
+        return self
+
+    @classmethod
+    def load(cls, path: FilePath, *, types: int | Iterable[int] | None = None) -> Self:
+        """Read a Gadget, AREPO, SWIFT or fastphys HDF5 snapshot, in one file or many.
+
+        `types` lists the particle types to read, by default all. A cosmological snapshot comes
+        back in comoving Mpc/h, peculiar km/s and 1e10 Msun/h, and any other in its own units.
+        """
+        *arrays, box, time = read_snapshot(path, types)
+        try:
+            particles = cls._adopt(*arrays, as_box(box), time)  # type: ignore[call-arg]
+            particles._check_values()
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+        return particles
+
+    @property
+    def positions(self) -> Array:
+        return read_only(self._positions)
+
+    @property
+    def velocities(self) -> Array:
+        return read_only(self._velocities)
+
+    @property
+    def masses(self) -> Array:
+        return np.broadcast_to(self._masses, len(self))
+
+    @property
+    def ids(self) -> Array:
+        return read_only(np.arange(len(self)) if self._ids is None else self._ids)
+
+    @property
+    def box(self) -> Box | None:
+        return self._box
+
+    @property
+    def time(self) -> float | None:
+        return self._time
+
+    def replace(self, **fields: Any) -> Self:
+        """A copy with some of the constructor's arguments changed."""
+        equal = len(self._masses) == 1
+        current = {
+            "positions": self._positions,
+            "velocities": self._velocities,
+            "masses": self._masses[0] if equal else self._masses,
+            "ids": self._ids,
+            "box": self._box,
+            "time": self._time,
+        }
+        if unknown := fields.keys() - current.keys():
+            raise TypeError(f"no field is called {min(unknown)!r}; expected {', '.join(current)}")
+        return type(self)(**current | fields)  # type: ignore[arg-type]
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def __repr__(self) -> str:
+        return (
+            f"<Particles: {len(self)} in {self._positions.dtype}, box={self.box}, time={self.time}>"
+        )
+
+
+def _as_ids(value: ArrayLike, count: int) -> Array:
+    ids = as_numbers(value, "ids")
+    if ids.shape != (count,):
+        raise ValueError(f"ids has shape {ids.shape}; expected ({count},)")
+    if ids.dtype.kind not in "iu" and count:
+        raise TypeError(f"ids has dtype {ids.dtype}; expected whole numbers")
+    return ids.astype(ids.dtype.newbyteorder("=") if count else np.int64)

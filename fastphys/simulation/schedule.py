@@ -1,0 +1,89 @@
+"""When the steps of a run fall. Python and the compiled orbit loop share these rules."""
+
+import math
+from typing import Any, NamedTuple
+
+from fastphys._core.inputs import as_count, as_number
+from fastphys._core.jit import jitable
+
+_MOST_STEPS = 2**46  # a step shorter than this part of the time is lost in its rounding
+_LEEWAY = 1.25
+
+
+class Integrator(NamedTuple):
+    #: The parts of a step that its kick-drift-kick stages take.
+    stages: tuple[float, ...]
+    #: How much longer than leapfrog's its default steps are.
+    stride: float
+
+
+# Suzuki's composition (1990): unlike Yoshida's, its stages stay inside the step, so a forward run
+# never asks for an earlier time than it started at, or for a negative scale factor.
+_SUZUKI = 1 / (4 - 4 ** (1 / 3))
+INTEGRATORS = {
+    "leapfrog": Integrator((1.0,), 1.0),
+    "fourth": Integrator((_SUZUKI, _SUZUKI, 1 - 4 * _SUZUKI, _SUZUKI, _SUZUKI), 2.5),
+}
+
+
+class Schedule(NamedTuple):
+    """A run from `start` to `until` in `total` equal steps, or in chosen ones if that is 0."""
+
+    start: float
+    until: float
+    total: int
+    done: int = 0
+    #: The length of the last chosen step, on which the next depends.
+    previous: float = 0.0
+
+
+def count_steps(start: float, until: float, dt: Any, steps: Any) -> int:
+    """A schedule's `total`, from the arguments of `run`."""
+    if dt is not None and steps is not None:
+        raise ValueError(f"dt is {dt} and steps is {steps}; expected at most one of them")
+    if dt is not None:
+        longest = as_number(dt, "dt")
+        if longest == 0 or (longest < 0 and until > start):
+            raise ValueError(f"dt is {longest}; expected a positive length of time")
+        # 0.3 / 0.1 is three steps, not four, also when it is the end of a long run.
+        slack = 4 * math.ulp(max(abs(start), abs(until)))
+        steps = max(math.ceil(min((abs(until - start) - slack) / abs(longest), 2.0**62)), 1)
+    total = 0 if steps is None else as_count(steps, "steps")
+    if total > _MOST_STEPS:
+        raise ValueError(
+            f"dt or steps asks for {total:.3g} steps; expected under {_MOST_STEPS:.0e}"
+        )
+    return total
+
+
+@jitable
+def equal_step(schedule: Schedule) -> tuple[float, float]:
+    """The next step's signed length, and the time at its end."""
+    start, until, total, done, _ = schedule
+    dt = (until - start) / total
+    return dt, until if done + 1 == total else start + dt * (done + 1)
+
+
+@jitable
+def chosen_step(schedule: Schedule, time: float, rate: float, stride: float) -> tuple[float, float]:
+    """As `equal_step`, for a state whose ideal step is ``stride / sqrt(rate)``; 0 if it collapses.
+
+    The ideal is the geometric mean of the last step and this one. That rule reads the same
+    backwards in time, and so energy does not drift.
+    """
+    left = schedule.until - time
+    ideal = stride / math.sqrt(rate) if rate != 0 else math.inf
+    if not ideal * _MOST_STEPS > max(abs(time), abs(schedule.until)):
+        return 0.0, time
+    length = ideal
+    if schedule.previous > 0:
+        length *= min(max(ideal / schedule.previous, 1 / _LEEWAY), _LEEWAY)
+    if length >= abs(left):
+        return left, schedule.until
+    end = time + math.copysign(length, left)
+    return end - time, end
+
+
+@jitable
+def after_step(schedule: Schedule, dt: float) -> Schedule:
+    return Schedule(schedule.start, schedule.until, schedule.total, schedule.done + 1, abs(dt))

@@ -1,0 +1,239 @@
+"""One step of particles under gravity, an external field and the expansion."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastphys._background import Cosmology
+from fastphys._background.units import H0
+from fastphys._core.inputs import Array, as_input, as_numbers, read_only
+from fastphys.gravity import ParticleMesh, Solver
+from fastphys.gravity._encounters import RADIANS_A_STEP
+from fastphys.gravity.particle_mesh import longest
+from fastphys.simulation import leapfrog
+from fastphys.simulation.particles import Particles
+from fastphys.simulation.schedule import (
+    INTEGRATORS,
+    Schedule,
+    after_step,
+    chosen_step,
+    equal_step,
+)
+
+External = Callable[[Array, float], Any]
+
+_FEWEST_STEPS = 100  # in an external field, which may change with time in any way
+_GROWTH_A_STEP, _LONGEST_EXPANSION = 0.2, 0.025  # of the scale factor, and in it
+
+
+class StepError(RuntimeError):
+    """A step failed. The message names the time and the particle."""
+
+
+class State(NamedTuple):
+    """All that changes in a run, so that a step takes effect in one assignment or not at all."""
+
+    particles: Particles
+    time: float
+    last_dt: float | None = None
+    #: Of the run that is under way.
+    schedule: Schedule | None = None
+
+
+@dataclass(frozen=True)
+class Physics:
+    """What moves the particles, and by which integrator."""
+
+    gravity: Solver | None
+    external: External | None
+    integrator: str
+    cosmology: Cosmology | None
+
+    @property
+    def period(self) -> tuple[float, ...] | None:
+        return self.gravity._period if self.gravity else None
+
+
+class Stepper:
+    """Takes steps, and keeps the acceleration that ends one for the start of the next."""
+
+    def __init__(self, physics: Physics) -> None:
+        self.physics = physics
+        self._known: tuple[Array, Array] | None = None  # positions, and their acceleration
+
+    def forget(self) -> None:
+        self._known = None
+
+    def recall(self, state: State) -> Array | None:
+        known = self._known
+        return known[1] if known and known[0] is state.particles._positions else None
+
+    def remember(self, positions: Array, acceleration: Array) -> None:
+        self._known = positions, acceleration
+
+    def _external(self, positions: Array, time: float) -> Array:
+        assert self.physics.external is not None
+        result = as_numbers(self.physics.external(read_only(positions), time), "external's result")
+        if result.shape not in (positions.shape, (3,), (1, 3)):
+            raise ValueError(
+                f"external's result has shape {result.shape}; expected {positions.shape}, or (3,)"
+            )
+        return np.broadcast_to(result, positions.shape) if result.size == 3 else result
+
+    def _acceleration(self, positions: Array, masses: Array, time: float) -> Array:
+        """In an expanding box this is a² times the peculiar acceleration."""
+        gravity, cosmology = self.physics.gravity, self.physics.cosmology
+        if gravity is None:
+            total = np.zeros_like(positions)
+        else:
+            if cosmology is not None:
+                masses = _as_all_matter(masses, len(positions), gravity, cosmology)
+            try:
+                total = gravity._solve(positions, masses, None, (True, False))[0]
+            except ValueError as error:
+                raise StepError(f"the step to time {time} failed: {error}") from None
+        if self.physics.external is not None:
+            added = self._external(positions, time)
+            with np.errstate(over="ignore", invalid="ignore"):
+                total = as_input(
+                    total + (added * time**2 if cosmology else added), positions.dtype.type
+                )
+            if not np.isfinite(total).all():
+                raise _not_finite("acceleration", total, time)
+        return total
+
+    def _starting_acceleration(self, state: State) -> Array:
+        acceleration = self.recall(state)
+        if acceleration is None:
+            self.forget()
+            particles = state.particles
+            acceleration = self._acceleration(particles._positions, particles._masses, state.time)
+            self.remember(particles._positions, acceleration)
+        return acceleration
+
+    def plan(self, state: State) -> tuple[float, float]:
+        """The next step's signed length, and the time at its end."""
+        schedule = state.schedule
+        assert schedule is not None
+        self._starting_acceleration(state)
+        if schedule.total:
+            return equal_step(schedule)
+        rate, culprit = self._rate(state, schedule)
+        stride = INTEGRATORS[self.physics.integrator].stride
+        dt, end = chosen_step(schedule, state.time, rate, stride)
+        if dt == 0:
+            raise _collapse(state, culprit)
+        return dt, end
+
+    def _rate(self, state: State, schedule: Schedule) -> tuple[float, int]:
+        """One over the square of the ideal step, and the particle that sets it."""
+        particles, gravity = state.particles, self.physics.gravity
+        if not len(particles):
+            return 0.0, 0
+        acceleration = self._starting_acceleration(state)
+        if self.physics.cosmology is not None:
+            return self._expanding_rate(state, acceleration), 0
+        rates = [(0.0, 0)]
+        if gravity is not None:
+            moving = particles._positions, particles._velocities, particles._masses
+            rates.append(gravity._step_rate(*moving, acceleration))
+        if self.physics.external is not None:
+            rates.append(self._external_rate(state, schedule, acceleration))
+        return sum(rate for rate, _ in rates), max(rates)[1]
+
+    def _expanding_rate(self, state: State, acceleration: Array) -> float:
+        a, gravity, cosmology = state.time, self.physics.gravity, self.physics.cosmology
+        rate = min(_GROWTH_A_STEP * a, _LONGEST_EXPANSION * max(a, 1)) ** -2
+        if isinstance(gravity, ParticleMesh) and cosmology is not None:
+            speed, pull = longest(state.particles._velocities)[0], longest(acceleration)[0]
+            in_time = gravity._crossing_rate(speed / a, pull / a**3)
+            rate = max(rate, in_time / float(a * cosmology.hubble(a)) ** 2)
+        return rate
+
+    def _external_rate(
+        self, state: State, schedule: Schedule, acceleration: Array
+    ) -> tuple[float, int]:
+        """From the field's change over a short way ahead, which is ω² for an oscillator."""
+        x, v = state.particles._positions, state.particles._velocities
+        span = schedule.until - schedule.start
+        here = self._external(x, state.time).astype(np.float64)
+        least = (_FEWEST_STEPS / span) ** 2
+        step = schedule.previous or least**-0.5
+        for _ in range(1 if schedule.previous else 4):  # the first step has none to start from
+            ahead = math.copysign(step / 8, span)
+            shift = np.float64(ahead) * (v + np.float64(ahead / 2) * acceleration)
+            change = self._external((x + shift).astype(x.dtype), state.time + ahead) - here
+            distances = np.linalg.norm(shift, axis=1)
+            with np.errstate(over="ignore", invalid="ignore"):
+                rates = np.linalg.norm(change, axis=1) / np.where(distances, distances, np.inf)
+            rates[np.isnan(rates)] = 0  # the step itself will report a field that is not finite
+            rate = max(float(rates.max()) / RADIANS_A_STEP**2, least)
+            step = min(step, rate**-0.5)
+        return rate, int(rates.argmax())
+
+    def take(self, state: State, dt: float, end: float, in_place: bool) -> State:
+        """The state after a planned step. Unless `in_place`, the old one stays whole."""
+        physics, particles, time = self.physics, state.particles, state.time
+        old = particles._positions, particles._velocities
+        new = old if in_place else (np.empty_like(old[0]), np.empty_like(old[1]))
+        acceleration = self._starting_acceleration(state)
+        self.forget()
+        stages = INTEGRATORS[physics.integrator].stages
+        for number, part in enumerate(stages, 1):
+            start, time = time, end if number == len(stages) else time + part * dt
+            if physics.cosmology is None:
+                factors = leapfrog.static_factors(part * dt)
+            else:
+                factors = leapfrog.expanding_factors(physics.cosmology, start, time)
+            if not leapfrog.kick_and_drift((*old, acceleration), new, factors, physics.period):
+                raise _not_finite("position", new[0], time)
+            del acceleration  # before its successor takes as much memory again
+            acceleration = self._acceleration(new[0], particles._masses, time)
+            if not leapfrog.kick(new[1], acceleration, factors):
+                raise _not_finite("velocity", new[1], time)
+            old = new
+        self.remember(new[0], acceleration)
+        assert state.schedule is not None
+        return advanced(state, *new, end, dt, after_step(state.schedule, dt))
+
+
+def advanced(
+    state: State, positions: Array, velocities: Array, time: float, dt: float, schedule: Schedule
+) -> State:
+    """`state` after some steps, of which the last took `dt`."""
+    old = state.particles
+    particles = Particles._adopt(positions, velocities, old._masses, old._ids, old.box, time)
+    finished = schedule.done == schedule.total if schedule.total else time == schedule.until
+    return State(particles, time, dt, None if finished else schedule)
+
+
+def _as_all_matter(masses: Array, count: int, gravity: Solver, cosmology: Cosmology) -> Array:
+    """Masses scaled so that their mean density is the cosmology's, whatever G and their unit."""
+    assert isinstance(gravity, ParticleMesh)
+    own = gravity._frequency2(masses, count)
+    return masses * np.float64(1.5 * cosmology.omega_m * H0**2 / own) if own else masses
+
+
+def _not_finite(quantity: str, values: Array, time: float) -> StepError:
+    index = int(np.argmin(np.isfinite(values).all(axis=1)))
+    return StepError(
+        f"the step to time {time} failed: the {quantity} of particle {index} "
+        f"is {values[index].tolist()}"
+    )
+
+
+def _collapse(state: State, culprit: int) -> StepError:
+    positions, masses = state.particles._positions, state.particles.masses
+    distances = np.linalg.norm(positions.astype(np.float64) - positions[culprit], axis=1)
+    distances[(masses == 0) | (distances == 0)] = np.inf
+    nearest = int(distances.argmin())
+    where = f"particle {culprit} is at {positions[culprit].tolist()}"
+    if np.isfinite(distances[nearest]):
+        where += f", {distances[nearest]:.3g} from particle {nearest}"
+    return StepError(
+        f"the time step collapsed at time {state.time}: {where}; "
+        "a collision needs a softening, and a close pair float64"
+    )
