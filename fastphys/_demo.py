@@ -67,7 +67,7 @@ def _draw(
     figure = Figure(figsize=(11, 4.8), layout="constrained")
     web, power = figure.subplots(1, 2, width_ratios=(1.15, 1))
     slab = particles.positions[particles.positions[:, 2] < _SLAB, :2]
-    pixels = (round(1.5 * box),) * 2
+    pixels = (round(box),) * 2
     density = 1 + deposit(slab, shape=pixels, box=box, scheme="pcs", contrast=True)
     scale = LogNorm(0.15, 40, clip=True)
     image = web.imshow(density.T.clip(0.1), "magma", scale, origin="lower", extent=(0, box, 0, box))

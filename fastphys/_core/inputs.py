@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 Array = NDArray[Any]
-Real = type[np.floating]
+Real = Any  # np.float32 or np.float64; mypy takes `type[np.floating]` to be unhashable
 Shape = tuple[int, ...]
 
 _DOUBLE, _SINGLE = np.dtype(np.float64), np.dtype(np.float32)
@@ -167,13 +167,21 @@ def as_shape(value: Any) -> Shape:
     return tuple(as_count(size, "shape") for size in sizes)
 
 
-def as_per_axis(value: Any, name: str, ndim: int, *, positive: bool = False) -> tuple[float, ...]:
+def as_per_axis(value: Any, name: str, ndim: int) -> tuple[float, ...]:
     """A number for each axis, from those or from one for all."""
     array = as_numbers(value, name)
     if array.shape not in ((), (ndim,)):
         raise ValueError(f"{name} has shape {array.shape}; expected one number or {ndim}")
-    numbers = tuple(as_number(x, name, positive=positive) for x in array.reshape(-1))
+    numbers = tuple(as_number(x, name) for x in array.reshape(-1))
     return numbers if array.ndim else numbers * ndim
+
+
+def as_sides(box: Any, ndim: int) -> tuple[float, ...]:
+    """A box's length along each axis."""
+    sides = as_per_axis(box, "box", ndim)
+    if not all(1e-100 < side < 1e100 for side in sides):  # so that volumes fit float64
+        raise ValueError(f"box is {box}; expected positive lengths, from 1e-100 to 1e100")
+    return sides
 
 
 @cache

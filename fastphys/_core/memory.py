@@ -15,6 +15,8 @@ from fastphys._core.simd import Vector, call_external
 
 #: A pointer to numbers, in annotations.
 Pointer = Any
+#: An integer of a chosen width, in annotations.
+Index = Any
 
 
 def _address(context: Any, builder: Any, kind: Any, source: Any, index: Any) -> Any:

@@ -5,6 +5,7 @@ import os
 import numpy as np
 from numba import config
 from numba.core.codegen import get_host_cpu_features
+from numpy.typing import DTypeLike
 
 _listed = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 FEATURES = frozenset(name[1:] for name in _listed.split(",") if name.startswith("+"))
@@ -26,6 +27,6 @@ def _vector_bits() -> int:
 VECTOR_BITS = _vector_bits()
 
 
-def lanes(real: type[np.floating]) -> int:
+def lanes(real: DTypeLike) -> int:
     """How many numbers of type `real` fill a vector register."""
     return VECTOR_BITS // (8 * np.dtype(real).itemsize)

@@ -18,10 +18,10 @@ def displaced_lattice(
     """
     n, real = len(density), density.real.dtype
     whole = np.rint(np.fft.fftfreq(n) * n).astype(real)
-    k = np.meshgrid(whole, whole, np.abs(whole[: n // 2 + 1]), indexing="ij", sparse=True)
-    k2 = sum(axis**2 for axis in k)
+    axes = np.meshgrid(whole, whole, np.abs(whole[: n // 2 + 1]), indexing="ij", sparse=True)
+    k2 = sum(axis**2 for axis in axes)
     k2[0, 0, 0] = np.inf  # type: ignore[index]
-    k = [np.where(2 * np.abs(axis) == n, 0, axis) for axis in k]
+    k = [np.where(2 * np.abs(axis) == n, 0, axis) for axis in axes]
     first = np.divide(density, k2, out=density)
     second = fft.rfftn(_second_order_source(first, k, n)) / k2
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fastphys._core.inputs import Array, Real, as_input
+from fastphys._core.inputs import Array, Real, as_input, real_of
 from fastphys._core.jit import jitable, kernel, subroutine
 from fastphys._core.memory import Pointer, load, pointer
 from fastphys._core.simd import convert, fma, lane_numbers, like, maximum, rsqrt_estimate, select
@@ -120,7 +120,7 @@ def encounter_rates(
     positions: Array, velocities: Array, masses: Array, softening: Array, G: float
 ) -> Array:
     """The rate of each particle of a valid state; infinite where rounding can't resolve a pair."""
-    real, count = positions.dtype.type, len(positions)
+    real, count = real_of(positions), len(positions)
     pack_motion, find_rates = _rate_kernels(real)
     buffer, rates = new_buffer(count), np.empty(count)
     state = as_input(positions), as_input(velocities), as_input(masses, np.float64)

@@ -14,6 +14,7 @@ from fastphys._core.inputs import (
     as_input,
     as_number,
     as_numbers,
+    read_only,
     require_finite,
     require_non_negative,
 )
@@ -52,7 +53,7 @@ class Direct(Solver):
 
     @property
     def softening(self) -> float | Array:
-        return self._softening if self._each_softened else float(self._softening[0])
+        return read_only(self._softening) if self._each_softened else float(self._softening[0])
 
     @property
     def kernel(self) -> str:
@@ -76,7 +77,7 @@ class Direct(Solver):
         self, positions: Array, masses: Array, at: Array | None, wanted: Wanted
     ) -> tuple[Array, Array]:
         self._require_count(len(positions))
-        real = positions.dtype.type
+        real: Real = positions.dtype.type
         run, no_points, no_numbers = _prepared(real, self._law, self._each_softened, wanted)
         probes = no_points if at is None else as_input(at, real)
         count = len(positions if at is None else at)

@@ -13,8 +13,8 @@ from fastphys._core.inputs import (
     as_choice,
     as_flag,
     as_number,
-    as_per_axis,
     as_shape,
+    as_sides,
     require_memory,
     require_non_negative,
 )
@@ -52,7 +52,7 @@ class ParticleMesh(Solver):
         self._shape = as_shape(shape)
         if len(self._shape) != 3:
             raise ValueError(f"shape is {shape!r}; expected one size or three")
-        self._box = as_per_axis(box, "box", 3, positive=True)
+        self._box = as_sides(box, 3)
         self._periodic = as_flag(periodic, "periodic")
         self._period = self._box if periodic else None
         self._scheme = as_choice(scheme, "scheme", ORDERS)

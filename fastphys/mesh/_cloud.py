@@ -9,9 +9,9 @@ import numpy as np
 
 from fastphys._core.inputs import Array, as_input, require_finite
 from fastphys._core.jit import jitable
-from fastphys._core.memory import pointer
+from fastphys._core.memory import Index, pointer
 from fastphys._core.threads import parallel, share_count
-from fastphys.mesh._grid import BLOCK, SIZE, Grid, rough_cell, in_three_axes
+from fastphys.mesh._grid import BLOCK, SIZE, Grid, in_three_axes, rough_cell
 
 #: Columns of a survey, which has a row for each block of particles: the x planes in which their
 #: stencils start, give or take one (the first, and how many; none if a position is out of bounds).
@@ -31,7 +31,7 @@ class Cloud(NamedTuple):
 
 
 @jitable
-def original_index(origin: Array, index: int) -> int:
+def original_index(origin: Array, index: int) -> Index:
     return np.intp(pointer(origin, 0)[index]) if len(origin) else index
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastphys._core.inputs import Array, Real
+from fastphys._core.inputs import Array, Real, real_of
 from fastphys._core.jit import jitable
 from fastphys._core.memory import Pointer, load, pointer, prefetch, stack
 from fastphys._core.simd import Lanes, fma, lane_sum, like
@@ -21,13 +21,14 @@ from fastphys.mesh._grid import (
     in_three_axes,
     locator,
     next_point,
-    sizes,
     offset_tabulator,
+    sizes,
     tabulator,
 )
 from fastphys.mesh._scatter import flat_view
 from fastphys.mesh.schemes import (
     GRADIENT_REACH,
+    SLOPE_FACTOR,
     SLOPE_LANES,
     run_lanes,
     slopes_of,
@@ -174,7 +175,7 @@ def gather_values(
     cloud: Cloud, grid: Grid, mesh: Array, scale: float, out: Array, component: int = 0
 ) -> None:
     """Write `scale` times the mesh's value at each particle into a column of `out`, (N, C)."""
-    run = _value_kernel(len(grid.shape), grid.order, mesh.dtype.type)
+    run = _value_kernel(len(grid.shape), grid.order, real_of(mesh))
     _gather(
         run, cloud, grid, (*flat_view(mesh), grid.frame()), (out, component, out.shape[1], (scale,))
     )
@@ -187,5 +188,6 @@ def gather_gradients(
 
     Each row of the 3-D `mesh` must go on periodically for `SLOPE_LANES` points past its end.
     """
-    run = _gradient_kernel(grid.order, mesh.dtype.type)
+    run = _gradient_kernel(grid.order, real_of(mesh))
+    scales = tuple(scale / SLOPE_FACTOR for scale in scales)
     _gather(run, cloud, grid, (*flat_view(mesh), grid.frame(GRADIENT_REACH)), (out, 0, 3, scales))

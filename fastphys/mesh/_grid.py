@@ -12,7 +12,7 @@ import numpy as np
 
 from fastphys._core.inputs import Array, Real, Shape
 from fastphys._core.jit import jitable
-from fastphys._core.memory import Pointer, load, pointer, prefetch, store
+from fastphys._core.memory import Index, Pointer, load, pointer, prefetch, store
 from fastphys._core.simd import floor, fma, like, minimum
 from fastphys._core.target import lanes
 from fastphys.mesh.schemes import Polynomials
@@ -59,7 +59,7 @@ class Grid(NamedTuple):
 
 
 @jitable
-def cell_and_fraction(x: float, frame: Array, axis: int) -> tuple[int, float]:
+def cell_and_fraction(x: float, frame: Array, axis: int) -> tuple[Index, float]:
     """The first point of a coordinate's stencil, and how far the particle is towards the next.
 
     The fraction keeps the full precision of x's dtype, because the product is taken in two parts.
@@ -77,7 +77,7 @@ def cell_and_fraction(x: float, frame: Array, axis: int) -> tuple[int, float]:
 
 
 @jitable
-def rough_cell(x: float, frame: Array, axis: int) -> int:
+def rough_cell(x: float, frame: Array, axis: int) -> Index:
     """The cell of `cell_and_fraction` or one next to it, at a third of the cost."""
     size = frame[SIZE, axis]
     laps = fma(x, frame[_PER_LENGTH, axis] / size, frame[_SHIFT, axis] / size)
@@ -85,13 +85,13 @@ def rough_cell(x: float, frame: Array, axis: int) -> int:
 
 
 @jitable
-def next_point(index: int, size: int) -> int:
+def next_point(index: Index, size: int) -> Index:
     following = np.int32(index + 1)
     return following if following < np.int32(size) else np.int32(0)
 
 
 @jitable
-def offset_of(index: int, stride: int) -> int:
+def offset_of(index: Index, stride: int) -> Index:
     """A product of 32-bit numbers into 64 bits, which vector units can do."""
     return np.intp(np.int32(index)) * np.intp(np.int32(stride))
 

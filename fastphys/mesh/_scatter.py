@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fastphys._core.inputs import Array, Real, aligned_empty
+from fastphys._core.inputs import Array, Real, aligned_empty, real_of
 from fastphys._core.jit import jitable, kernel, subroutine
 from fastphys._core.memory import Pointer, load, pointer, prefetch, stack, store
 from fastphys._core.pool import spread
@@ -28,8 +28,8 @@ from fastphys.mesh._grid import (
     locator,
     next_point,
     offset_of,
-    sizes,
     offset_tabulator,
+    sizes,
     tabulator,
 )
 from fastphys.mesh.schemes import run_lanes, weights_of
@@ -58,7 +58,7 @@ def _scatter_kernel(ndim: int, order: int, real: Real) -> Callable[..., None]:
 
     @jitable
     def keep_to_slab(cells: Pointer, slab: Any, scaled: Pointer, xs: Any, ours: Pointer) -> None:
-        """Give planes of other threads no weight and the address of our first, to need no branch."""
+        """Give other threads' planes no weight and the address of our first, to need no branch."""
         size, stride, low, high = slab[0], slab[1], np.int32(slab[2]), np.int32(slab[3])
         offsets, weights = xs
         for i in range(BLOCK):
@@ -173,6 +173,8 @@ def flat_view(mesh: Array) -> tuple[Array, tuple[int, int]]:
     span = 1 + sum((size - 1) * step for size, step in zip(mesh.shape, steps))
     memory = np.lib.stride_tricks.as_strided(mesh, (span,), (mesh.itemsize,))
     x_step, y_step, _ = in_three_axes(steps, 0)
+    if x_step >= 2**31:
+        raise ValueError(f"shape is {mesh.shape}; expected under 2^31 points in a plane of y and z")
     return memory, (x_step, y_step)
 
 
@@ -251,7 +253,7 @@ def scatter(
     memory, strides = (
         flat_view(mesh) if copies is None else (copies.ravel(), flat_view(copies[0])[1])
     )
-    run = _scatter_kernel(len(grid.shape), grid.order, memory.dtype.type)
+    run = _scatter_kernel(len(grid.shape), grid.order, real_of(memory))
     weighting = weights, component, weights.shape[1] * (len(weights) > 1), scale
     for wave in tasks.reshape(waves, shares, -1):
         with_team(run, shares, wave, tuple(cloud), weighting, (memory, strides, grid.frame()))

@@ -14,6 +14,7 @@ from fastphys._core.inputs import (
     as_numbers,
     as_per_axis,
     as_shape,
+    as_sides,
     real_of,
     require_finite,
     require_memory,
@@ -115,7 +116,7 @@ def _as_grid(shape: Shape, box: ArrayLike, offset: ArrayLike, scheme: str) -> Gr
     if max(shape) >= 2**30:
         require_memory(4 * math.prod(shape), f"a grid of shape {shape}")
         raise ValueError(f"shape is {shape}; expected under 2^30 points along an axis")
-    lengths = as_per_axis(box, "box", len(shape), positive=True)
+    lengths = as_sides(box, len(shape))
     return Grid(shape, lengths, as_per_axis(offset, "offset", len(shape)), order_of(scheme))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from fastphys._core import fft
 from fastphys._core.inputs import Array, Real, Shape
 from fastphys._core.jit import jitable, kernel
-from fastphys._core.memory import carve, load, pointer, store
+from fastphys._core.memory import load, pointer, store
 from fastphys._core.simd import like, select
 from fastphys.mesh.schemes import SLOPE_LANES
 

@@ -23,7 +23,10 @@ _WEIGHTS = {
 
 #: The four-point difference reaches this far to each side; two points would double CIC's error.
 GRADIENT_REACH = 2
-_DIFFERENCE = np.array([1, -8, 0, 8, -1]) / 12
+_DIFFERENCE = np.array([1, -8, 0, 8, -1])
+#: Slopes come out this many times too large. Their coefficients are then whole numbers, which sum
+#: to exactly zero, so that a deep, flat potential gives no force.
+SLOPE_FACTOR = 72
 #: Lanes that hold the slopes of any scheme.
 SLOPE_LANES = 8
 
@@ -79,7 +82,7 @@ def slopes_of(order: int, real: Real) -> Polynomials:
 
     They start `GRADIENT_REACH` points before the scheme's own.
     """
-    table = np.array([np.convolve(row, _DIFFERENCE) for row in _WEIGHTS[order]])
+    table = np.array([np.convolve(row, _DIFFERENCE) for row in np.rint(6 * _WEIGHTS[order])])
     return _polynomials(table, SLOPE_LANES, real, clip=False)
 
 

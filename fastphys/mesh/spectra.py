@@ -14,10 +14,10 @@ from fastphys._core.inputs import (
     Real,
     Shape,
     as_numbers,
-    as_per_axis,
+    as_sides,
     real_of,
-    require_memory,
     require_finite,
+    require_memory,
     require_non_negative,
 )
 from fastphys._core.jit import jitable, kernel
@@ -123,7 +123,7 @@ def power_spectrum(
         fields["other"] = as_numbers(other, "other")
         if fields["other"].shape != shape:
             raise ValueError(f"other has shape {fields['other'].shape}; expected {shape}")
-    lengths = as_per_axis(box, "box", len(shape), positive=True)
+    lengths = as_sides(box, len(shape))
     order = 0 if scheme is None else order_of(scheme)
     real = real_of(fields["field"])
     require_memory(len(fields) * math.prod(shape) * np.dtype(real).itemsize, "the power spectrum")
@@ -140,6 +140,7 @@ def power_spectrum(
     else:
         raise ValueError("the power of field overflows float64; expected other units")
 
+    sums = sums[1:]
     if bins is None and not sums[-1, 2]:
         sums, edges = sums[:-1], edges[:-1]
     power, k, modes = sums.T
@@ -152,7 +153,7 @@ def power_spectrum(
 def _narrowed(values: Array, real: Real) -> Array:
     """`values` as `real` if they fit: a volume in cm³ does not."""
     peak, limits = np.abs(values[np.isfinite(values)]).max(initial=0), np.finfo(real)
-    fits = peak == 0 or float(limits.tiny) / float(limits.eps) ** 2 < peak < float(limits.max)
+    fits = peak == 0 or float(limits.tiny) / float(limits.eps) < peak < float(limits.max)
     return values.astype(real) if fits else values
 
 
@@ -193,7 +194,10 @@ def _tabulate(shape: Shape, steps: tuple[float, ...], order: int, bins: bytes) -
 def _sum_shells(
     fields: list[Array], lengths: tuple[float, ...], order: int, edges: Array, real: Real
 ) -> Array:
-    """Each shell's sums of (power, k, 1), with k in fundamentals of the longest side."""
+    """Each shell's sums of (power, k, 1), with k in fundamentals of the longest side.
+
+    An extra first row has the modes below the edges, and so the mean, which shows any NaN.
+    """
     shape = in_three_axes(fields[0].shape, 1)
     steps = in_three_axes([max(lengths) / length for length in lengths], 1.0)
     if len(lengths) == 1:  # transform along the contiguous axis
@@ -209,4 +213,4 @@ def _sum_shells(
         mesh.forward(field.reshape(shape))
     meshes[0].visit_modes(visit, other=meshes[1] if len(meshes) > 1 else None)
     with np.errstate(invalid="ignore", over="ignore"):
-        return sums.sum(axis=(0, 2))[1 : len(edges), :3]
+        return sums.sum(axis=(0, 2))[: len(edges), :3]

@@ -105,13 +105,13 @@ def read_snapshot(path: FilePath, types: int | Iterable[int] | None) -> Snapshot
         wanted = _as_types(types, totals, first)
         if OWN_GROUP in file:
             return _read_own(file[OWN_GROUP])
-        pieces = _pieces(first, int(_number(file, "NumFilesPerSnapshot", 1)))
+        files = int(_number(file, "NumFilesPerSnapshot", 1))
         length, speed, mass, time = _conversions(file)
         box = np.squeeze(header.get("BoxSize", 0.0)) * length
     require_memory(40 * int(totals[wanted].sum()), f"reading {first}")
 
     parts: dict[int, list[list[Any]]] = {kind: [] for kind in wanted}
-    for piece in pieces:
+    for piece in _pieces(first, files):
         with reading(piece) as file:
             for kind in wanted:
                 if len(file.get(f"PartType{kind}", ())):

@@ -17,7 +17,7 @@ _VACUUM = (0.0, 0.0, 0.0)
 
 
 class Factors(NamedTuple):
-    """``p = keep v + kick a``, ``x += drift p``, and then ``v = closing_keep p + closing_kick a``."""
+    """``p = keep v + kick a``, ``x += drift p``, then ``v = closing_keep p + closing_kick a``."""
 
     keep: float
     kick: float

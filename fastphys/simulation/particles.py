@@ -11,9 +11,9 @@ from fastphys._core.inputs import (
     as_input,
     as_number,
     as_numbers,
-    as_per_axis,
     as_per_particle,
     as_points,
+    as_sides,
     read_only,
     require_finite,
     require_non_negative,
@@ -28,7 +28,7 @@ def as_box(box: ArrayLike | None) -> Box | None:
     """One length for a cube, and otherwise three."""
     if box is None:
         return None
-    sides = as_per_axis(box, "box", 3, positive=True)
+    sides = as_sides(box, 3)
     return sides[0] if len(set(sides)) == 1 else sides
 
 
@@ -89,9 +89,9 @@ class Particles:
         `types` lists the particle types to read, by default all. A cosmological snapshot comes
         back in comoving Mpc/h, peculiar km/s and 1e10 Msun/h, and any other in its own units.
         """
-        *arrays, box, time = read_snapshot(path, types)
+        positions, velocities, masses, ids, box, time = read_snapshot(path, types)
         try:
-            particles = cls._adopt(*arrays, as_box(box), time)  # type: ignore[call-arg]
+            particles = cls._adopt(positions, velocities, masses, ids, as_box(box), time)
             particles._check_values()
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None

@@ -230,10 +230,10 @@ class Simulation:
         velocities = particles._velocities
         per_mass = np.einsum("ij,ij->i", velocities, velocities, dtype=np.float64) / 2
         if external is not None:
-            if not hasattr(external, "potential"):
+            if (depth := getattr(external, "potential", None)) is None:
                 raise TypeError("external has no potential(positions, time), which energy needs")
             name = "external.potential's result"
-            potential = as_numbers(external.potential(particles.positions, self.time), name)
+            potential = as_numbers(depth(particles.positions, self.time), name)
             if potential.shape != per_mass.shape:
                 raise ValueError(f"{name} has shape {potential.shape}; expected {per_mass.shape}")
             require_finite(potential, name)

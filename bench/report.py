@@ -1,0 +1,137 @@
+"""Run the benchmarks, and write the tables and plots of docs/performance.md.
+
+``python -m bench.report`` takes about ten minutes; ``--reuse`` redraws from the last results.
+"""
+
+import json
+import re
+import subprocess
+import sys
+from collections import defaultdict
+from importlib import metadata
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from bench import costs
+from fastphys._core import target
+
+ROOT = Path(__file__).parent.parent
+RESULTS, COSTS = ROOT / "bench/results/benchmarks.json", ROOT / "bench/results/costs.json"
+PAGE, PLOT = ROOT / "docs/performance.md", ROOT / "docs/images/scaling.png"
+PACKAGES = (
+    "numba",
+    "numpy",
+    "scipy",
+    "pyfftw",
+    "pytreegrav",
+    "rebound",
+    "pysco-nbody",
+    "abacusutils",
+)
+
+
+def markdown(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(line) + " |" for line in lines)
+
+
+def duration(seconds):
+    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("µs", 1e6)
+    return f"{float(f'{seconds * scale:.3g}'):g} {unit}"
+
+
+def against_best_peer(cases):
+    """For each case: ours, and the quickest other contender."""
+    for case, runs in cases.items():
+        ours = next(run for run in runs if run["contender"] == "fastphys")
+        others = [run for run in runs if run is not ours]
+        if not others:
+            sys.exit(f"no peer ran for {case}: see docs/performance.md for how to install them")
+        yield case, ours, min(others, key=lambda run: run["seconds"])
+
+
+def ratio_table(cases):
+    rows = []
+    for case, ours, peer in against_best_peer(cases):
+        ratio, goal = peer["seconds"] / ours["seconds"], ours["target"]
+        verdict = "" if goal is None else f"{goal:g}×" + (" (missed)" if ratio < goal else "")
+        theirs = f"{duration(peer['seconds'])} ({peer['contender']})"
+        rows.append([case, duration(ours["seconds"]), theirs, f"**{ratio:.2f}×**", verdict])
+    return markdown(["case", "fastphys", "quickest peer", "ratio", "target"], rows)
+
+
+def scaling(cases, axes):
+    """Draw time against N, and describe the fitted exponents and the crossover."""
+    curves, exponents = {}, {}
+    for name in "Direct", "ParticleMesh":
+        runs = [run for runs in cases.values() for run in runs if run["contender"] == name]
+        counts, seconds = np.array([(run["count"], run["seconds"]) for run in runs]).T
+        curves[name] = np.log(counts), np.log(seconds)
+        exponents[name] = np.polyfit(*(values[-4:] for values in curves[name]), 1)[0]
+        axes.loglog(counts, seconds, "o-", label=f"{name}: $N^{{{exponents[name]:.2f}}}$")
+    sizes, direct = curves["Direct"]
+    lead = direct - np.interp(sizes, *curves["ParticleMesh"])
+    crossover = float(f"{np.exp(np.interp(0, np.maximum.accumulate(lead), sizes)):.2g}")
+    axes.axvline(crossover, color="0.6", linestyle=":", label=f"crossover: {crossover:,.0f}")
+    axes.set(xlabel="particles", ylabel="seconds a force", title="Direct sum and mesh, float32")
+    axes.legend(frameon=False)
+    return (
+        f"Over the four largest sizes of each, time grows as N^{exponents['Direct']:.2f} for "
+        f"`Direct`\nand N^{exponents['ParticleMesh']:.2f} for `ParticleMesh`. "
+        f"The mesh is quicker from about {crossover:,.0f} particles."
+    )
+
+
+def draw_pair_rates(cases, axes):
+    for dtype, colour in ("float32", "C2"), ("float64", "C3"):
+        chosen = {case: runs for case, runs in cases.items() if case.startswith(dtype)}
+        _, *contenders = zip(*against_best_peer(chosen))
+        for runs, style, name in zip(contenders, ("o-", "x--"), ("fastphys", "Numba loop")):
+            counts, seconds = np.array([(run["count"], run["seconds"]) for run in runs]).T
+            axes.semilogx(
+                counts, counts**2 / seconds / 1e9, style, color=colour, label=f"{name}, {dtype}"
+            )
+    axes.set(xlabel="particles", ylabel="N² / time [10⁹ / s]", title="Direct sum", ylim=0)
+    axes.legend(frameon=False)
+
+
+def machine(results):
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in PACKAGES)
+    facts = results["machine_info"]
+    return (
+        f"{facts['cpu']['brand_raw']}, {target.CORES} cores, {target.VECTOR_BITS}-bit vectors, "
+        f"{facts['system']}, Python {facts['python_version']};\n{versions}."
+    )
+
+
+def main():
+    if "--reuse" not in sys.argv:
+        RESULTS.parent.mkdir(exist_ok=True)
+        options = ["-q", "--benchmark-quiet", f"--benchmark-json={RESULTS}"]
+        subprocess.run([sys.executable, "-m", "pytest", "bench", *options], cwd=ROOT, check=True)
+        COSTS.write_text(json.dumps(list(costs.measure())))
+    results, tables = json.loads(RESULTS.read_text()), defaultdict(lambda: defaultdict(list))
+    for benchmark in results["benchmarks"]:
+        run = benchmark["extra_info"] | {"seconds": benchmark["stats"]["min"]}
+        tables[run["table"]][run["case"]].append(run)
+
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    sections = {"scaling": scaling(tables.pop("scaling"), left), "machine": machine(results)}
+    draw_pair_rates(tables["direct"], right)
+    figure.savefig(PLOT, dpi=100)
+    sections |= {name: ratio_table(cases) for name, cases in tables.items()}
+    sections["costs"] = markdown(
+        ["what", "measured", "target: under"], json.loads(COSTS.read_text())
+    )
+    marked = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)
+    page = marked.sub(
+        lambda m: f"<!-- {m[1]} -->\n{sections[m[1]]}\n<!-- end -->", PAGE.read_text("utf-8")
+    )
+    PAGE.write_text(page, "utf-8")
+
+
+if __name__ == "__main__":
+    main()

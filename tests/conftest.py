@@ -1,0 +1,50 @@
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(7)
+
+
+@pytest.fixture(scope="session")
+def cosmology_data():
+    """The folder with CAMB's tables and a SWIFT snapshot, which are not part of the project."""
+    folder = Path(os.environ.get("FASTPHYS_TEST_DATA", "none"), "cosmology")
+    if not folder.is_dir():
+        pytest.skip("FASTPHYS_TEST_DATA names no folder with cosmology/")
+    return folder
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Run a script in a new process, and return what it printed."""
+
+    def run(script, expect=0, **environment):
+        file = tmp_path / "script.py"
+        file.write_text("import numpy as np, fastphys as fp\n" + textwrap.dedent(script), "utf-8")
+        environment = {**os.environ, "PYTHONPATH": str(ROOT), **environment}
+        done = subprocess.run(
+            [sys.executable, file],
+            cwd=tmp_path,
+            env=environment,
+            capture_output=True,
+            text=True,
+            timeout=600,
+        )
+        assert done.returncode == expect, done.stderr
+        return done.stdout.strip()
+
+    return run

@@ -1,0 +1,83 @@
+import re
+import shutil
+from pathlib import Path
+
+import fastphys
+from fastphys._core import cache
+
+PACKAGE = Path(fastphys.__file__).parent
+DEPOSIT = """
+    from numba.core import event
+    with event.install_recorder("numba:compile") as compiled:
+        total = fp.mesh.deposit([0.3], shape=(4,), box=1).sum()
+    print(round(total, 6), bool(compiled.buffer))
+"""
+
+
+def test_the_cache_follows_edits_and_survives_damage(python, tmp_path):
+    package = shutil.copytree(PACKAGE, tmp_path / "fastphys", ignore=lambda *_: ["__pycache__"])
+    folder = tmp_path / "cache"
+
+    def run():
+        return python(DEPOSIT, NUMBA_CACHE_DIR=str(folder))
+
+    def edit(name, old, new):
+        text = (package / name).read_text("utf-8")
+        assert old in text
+        (package / name).write_text(text.replace(old, new), "utf-8")
+
+    assert run() == "1.0 True"
+    files = len(list(folder.rglob("*.nbc")))
+    edit("gravity/softening.py", "2.8", "2.80")  # which no mesh kernel can import
+    assert run() == "1.0 False"
+    edit("mesh/_grid.py", "fraction - carry", "like(x, 0)")  # a callee in another file
+    edit("mesh/schemes.py", "[[1.0, 0.0], [-1.0, 1.0]]", "[[2.0, 0.0], [-1.0, 1.0]]")
+    assert run() == "2.0 True"
+    assert len(list(folder.rglob("*.nbc"))) == files
+    for file in folder.rglob("*.nbc"):
+        file.write_bytes(file.read_bytes()[:100])
+    assert run() == "2.0 True"
+
+
+def test_kernels_run_with_no_writable_folder(python):
+    # Numba's locator for IPython cells finds no place for a file's functions.
+    assert python(DEPOSIT, NUMBA_CACHE_LOCATOR_CLASSES="IPythonCacheLocator") == "1.0 True"
+
+
+def test_read_only_input_compiles_nothing_more(python):
+    script = """
+        from numba.core import event
+        x = np.ones((3, 3))
+        fp.gravity.Direct().acceleration(x, 1.0)
+        x.flags.writeable = False
+        with event.install_recorder("numba:compile") as compiled:
+            fp.gravity.Direct().acceleration(x, 1.0)
+        print(len(compiled.buffer))
+    """
+    assert python(script) == "0"
+
+
+def test_a_long_compilation_is_announced_once_and_only_on_a_terminal(monkeypatch, capsys):
+    monkeypatch.setattr(cache, "_PATIENCE", 0.01)
+    for terminal in False, True:
+        monkeypatch.setattr("sys.stderr.isatty", lambda answer=terminal: answer)
+        notice = cache.CompileNotice()
+        for _ in range(2):
+            with notice:
+                if notice._timer.is_alive():
+                    notice._timer.join()
+        assert capsys.readouterr().err.count("compiling") == terminal
+
+
+def test_importing_loads_nothing_heavy(python):
+    heavy = "h5py", "pyfftw", "matplotlib", "tqdm", "click", "scipy.fft", "scipy.integrate"
+    assert python(f"import sys; print([name for name in {heavy} if name in sys.modules])") == "[]"
+
+
+def test_only_one_module_sets_options():
+    uses = [
+        file.name
+        for file in PACKAGE.rglob("*.py")
+        if re.search(r"\bn?jit\(|register_jitable", file.read_text("utf-8"))
+    ]
+    assert uses == ["jit.py"]

@@ -1,0 +1,49 @@
+"""The same kernels on other vector widths and instruction sets."""
+
+import platform
+
+import pytest
+
+CHECK = """
+    from tests import references
+    rng = np.random.default_rng(0)
+    for real, bound in (np.float32, 3e-6), (np.float64, 2e-14):
+        x, masses = rng.random((333, 3)).astype(real), rng.integers(0, 4, 333)
+        field = fp.gravity.Direct(softening=0.02, kernel="spline").field(x, masses)
+        for values, truth in zip(field, references.direct_field(x, masses, 0.02, "spline")):
+            assert references.rms_error(values, truth) < bound
+    single = x.astype(np.float32)
+    mesh = fp.mesh.deposit(single, shape=9, box=1, scheme="tsc")
+    assert np.allclose(mesh, references.deposit(single, 1, (9, 9, 9), 1, "tsc"), atol=1e-5)
+    forces = fp.gravity.ParticleMesh(9, box=1, scheme="tsc").acceleration(single, 1)
+    assert np.abs(forces.sum(0)).max() < 1e-6 * np.abs(forces).sum()
+    print(fp._core.target.VECTOR_BITS)
+"""
+
+COMPILE = """
+    import numba, re
+    from fastphys._core.cache import KernelCache
+    from fastphys.gravity._pairs import Variant
+    from fastphys.gravity._summation import sum_kernel
+    KernelCache.load_overload = KernelCache.save_overload = lambda *_: None
+    x, wide = np.ones((1, 3), np.float32), np.ones(1)
+    run = sum_kernel(Variant(np.float32, "spline", False, True, False))
+    run.compile(tuple(map(numba.typeof, (1, 1, 0, wide, x, wide, wide, x, 1.0, x, x[0]))))
+    (code,) = run.inspect_asm().values()
+    print(*sorted(set(re.findall(r"v(?:rsqrt\\w*|sqrt|div)p[sd](?=.*zmm)", code))))
+"""
+
+
+def test_without_vector_extensions(python):
+    assert python(CHECK, NUMBA_CPU_NAME="generic") == "128"
+
+
+def test_with_the_widest_vectors(python):
+    assert python(CHECK, FASTPHYS_VECTOR_BITS="512") == "512"
+
+
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="compiles for x86")
+def test_avx_512_is_used_and_float32_stays_float32(python):
+    features = "+sse,+sse2,+avx,+avx2,+fma,+avx512f,+avx512vl,+avx512dq,+avx512bw"
+    found = python(COMPILE, NUMBA_CPU_NAME="skylake-avx512", NUMBA_CPU_FEATURES=features)
+    assert found == "vdivps vrsqrt14ps vsqrtps"

@@ -1,0 +1,104 @@
+"""Slow, plain versions of the library's operations, which share no code with it."""
+
+import itertools
+
+import numpy as np
+from scipy.interpolate import BSpline
+from scipy.special import erfc
+
+ORDERS = {"ngp": 1, "cic": 2, "tsc": 3, "pcs": 4}
+
+
+def relative_errors(values, truth):
+    values, truth = (np.reshape(x, (len(truth), -1)).astype(np.longdouble) for x in (values, truth))
+    return np.sqrt(((values - truth) ** 2).sum(1) / (truth**2).sum(1)).astype(float)
+
+
+def rms_error(values, truth):
+    return np.sqrt(np.mean(relative_errors(values, truth) ** 2))
+
+
+def _spline(r, h):
+    """1/r and 1/r³ of a cubic-spline cloud: Hernquist & Katz (1989), with their ε = h / 2."""
+    e = h / 2
+    u = r / e
+    inner = (7 / 5 - 2 * (u**2 / 3 - 3 * u**4 / 20 + u**5 / 20)) / e
+    outer = (8 / 5 - (4 * u**2 / 3 - u**3 + 3 * u**4 / 10 - u**5 / 30)) / e - 1 / (15 * r)
+    inner_cube = (4 / 3 - 6 * u**2 / 5 + u**3 / 2) / e**3
+    outer_cube = (-1 / 15 + 8 * u**3 / 3 - 3 * u**4 + 6 * u**5 / 5 - u**6 / 6) / r**3
+    zones = [u < 1, u < 2]
+    return np.select(zones, [inner, outer], 1 / r), np.select(
+        zones, [inner_cube, outer_cube], r**-3
+    )
+
+
+def direct_field(positions, masses, softening=0.0, kernel="plummer", G=1.0, at=None, only=None):
+    """Accelerations and potentials in long double, of the particles `only` or of all."""
+    x = np.asarray(positions, np.longdouble)
+    m, eps = (np.broadcast_to(np.longdouble(value), len(x)) for value in (masses, softening))
+    targets = x if at is None else np.asarray(at, np.longdouble)
+    acceleration, potential = [], []
+    for i in range(len(targets)) if only is None else only:
+        d = x - targets[i]
+        r, e = np.sqrt((d * d).sum(1)), eps if at is not None else np.maximum(eps, eps[i])
+        with np.errstate(all="ignore"):
+            soft = np.hypot(r, e)
+            inverse, cube = (1 / soft, soft**-3) if kernel == "plummer" else _spline(r, 2.8 * e)
+        skipped = (soft == 0) | (at is None) & (np.arange(len(x)) == i)
+        acceleration.append(G * (m * np.where(skipped, 0, cube)) @ d)
+        potential.append(-G * m @ np.where(skipped, 0, inverse))
+    return np.reshape(acceleration, (-1, 3)), np.array(potential)
+
+
+def ewald_acceleration(offsets, box):
+    """The periodic acceleration at `offsets` from a unit mass."""
+    box = np.broadcast_to(box, 3).astype(float)
+    alpha, total = 2.5 / box.min(), np.zeros_like(offsets)
+    for image in itertools.product(range(-2, 3), repeat=3):
+        d = offsets + image * box
+        r = np.linalg.norm(d, axis=1, keepdims=True)
+        screening = erfc(alpha * r) + 2 * alpha * r / np.sqrt(np.pi) * np.exp(-((alpha * r) ** 2))
+        total -= d * screening / r**3
+    k = 2 * np.pi * np.array([n for n in itertools.product(range(-6, 7), repeat=3) if any(n)]) / box
+    k2 = (k * k).sum(1)
+    return (
+        total
+        - 4 * np.pi / box.prod() * np.sin(offsets @ k.T) * np.exp(-k2 / (4 * alpha**2)) / k2 @ k
+    )
+
+
+def deposit(positions, weights, shape, box, scheme="cic", offset=0.0):
+    order = ORDERS[scheme]
+    spline = BSpline.basis_element(np.arange(order + 1) - order / 2, extrapolate=False)
+    scaled = np.asarray(positions, float).reshape(-1, len(shape)) * np.divide(shape, box) - offset
+    first, total = np.floor(scaled + 1 - order / 2).astype(int), np.zeros(np.prod(shape))
+    for step in itertools.product(range(order), repeat=len(shape)):
+        share = np.nan_to_num(spline(scaled - (first + step))).prod(axis=1)
+        cells = np.ravel_multi_index(tuple((first + step).T), shape, mode="wrap")
+        total += np.bincount(cells, share * weights, len(total))
+    return total.reshape(shape)
+
+
+def power_spectrum(field, other, box, edges, scheme=None):
+    """(k, power, modes) from the full complex transform."""
+    box = np.broadcast_to(box, field.ndim)
+    a, b = (np.fft.fftn(np.asarray(x, float)) / field.size for x in (field, other))
+    frequencies = np.meshgrid(*map(np.fft.fftfreq, field.shape), indexing="ij")
+    k = np.sqrt(
+        sum((2 * np.pi * f * n / side) ** 2 for f, n, side in zip(frequencies, field.shape, box))
+    )
+    power = box.prod() * (a * b.conj()).real
+    power /= np.prod(np.sinc(frequencies), axis=0) ** (2 * ORDERS.get(scheme, 0))
+    k, power = k.ravel()[1:], power.ravel()[1:]
+    edges = np.append(edges[:-1] * (1 - 1e-12), edges[-1] * (1 + 1e-12))
+    modes = np.histogram(k, edges)[0]
+    shell = np.digitize(k, edges)
+    sums = (np.bincount(shell, w, len(edges) + 1)[1:-1] for w in (k, power))
+    return *(total / np.where(modes, modes, np.nan) for total in sums), modes
+
+
+def plummer_sphere(count, rng):
+    """Positions of unit scale radius, cut at 99% of the mass."""
+    radii = (rng.uniform(0, 0.99, count) ** (-2 / 3) - 1) ** -0.5
+    directions = rng.normal(size=(count, 3))
+    return directions * (radii / np.linalg.norm(directions, axis=1))[:, None]
