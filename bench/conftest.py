@@ -25,7 +25,7 @@ def race(benchmark):
 
 @pytest.fixture(scope="session")
 def universe():
-    """128³ float32 particles at z = 0 in a unit box: in the order of their lattice, and shuffled."""
+    """128³ float32 particles at z = 0 in a unit box: in their lattice's order, and shuffled."""
     run = fp.cosmology.simulation(fp.cosmology.Cosmology())
     run.run(1.0, steps=10, progress=False)
     clustered = np.minimum(run.particles.positions / 256, np.float32(0.9999999))

@@ -15,7 +15,8 @@ import resource, sys, fastphys as fp
 run = fp.cosmology.simulation(fp.cosmology.Cosmology(), n={n}, box=2 * {n}, mesh=2 * {n})
 run.run(1.0, steps=20)
 assert run.particles.positions.dtype == "float32"
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+unit = 1 if sys.platform == "darwin" else 1024
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit)
 """
 
 

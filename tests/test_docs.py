@@ -1,0 +1,20 @@
+"""The manual's code runs, and its links lead somewhere."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page(page, tmp_path, monkeypatch):
+    text = page.read_text("utf-8")
+    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / link).exists()
+    monkeypatch.chdir(tmp_path)
+    Path("page.py").write_text("".join(re.findall(r"```python\n(.*?)```", text, re.S)), "utf-8")
+    runpy.run_path("page.py")
