@@ -199,7 +199,7 @@ def one_sided_loop(variant: Variant) -> Callable[[Table, int, int, int], Any]:
     """``pull(table, slot, start, stop)``: float64 (ax, ay, az, -potential) for the vector of
     targets at `slot`, from a range of sources. It skips oneself and unsoftened coincident pairs.
     """
-    real, law, each_softened, _, _ = variant
+    real, law, each_softened, _, wants_potential = variant
     padding, soften = LAWS[law]
     width = lanes(real)
 
@@ -222,8 +222,10 @@ def one_sided_loop(variant: Variant) -> Callable[[Table, int, int, int], Any]:
                 w = _divided_cube(r2, r2)
                 inverse, w = soften(r2, eps2, w * r2, w, 1.0)
                 # Not r2 > 0: a distance whose square underflows must fail, not vanish.
-                apart = absolute(d[0]) + absolute(d[1]) + absolute(d[2]) + eps2 > 0
-                counts = apart & (lane_numbers(x) != j - slot)
+                gap = absolute(d[0]) + absolute(d[1]) + absolute(d[2])
+                counts = gap > 0
+                if wants_potential:  # which a softened pair has even at zero distance
+                    counts = (gap + eps2 > 0) & (lane_numbers(x) != j - slot)
                 inverse, w = select(counts, inverse, 0), select(counts, w, 0)
                 part = _add_pull(part, like(x, values[MASS * pitch + j]), d, inverse, w)
             total = (

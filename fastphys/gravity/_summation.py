@@ -34,6 +34,8 @@ from fastphys.gravity._table import (
 )
 
 SECONDS_A_PAIR = {np.float32: 2e-10, np.float64: 5e-10}
+#: So few vectors of sources gain nothing from visiting each pair only once.
+FEW_VECTORS = 4
 _SMALLEST_GROUP, _LARGEST_GROUP = 96, 8192
 _PAIRS_A_WAVE = _LARGEST_GROUP**2
 
@@ -47,6 +49,13 @@ def _group(table: Table, group: int, groups: int) -> tuple[int, int]:
 @jitable
 def _middle(start: int, stop: int) -> int:
     return (start + stop) // 2
+
+
+@jitable
+def field_units(table: Table, G: float) -> tuple[float, float]:
+    """The factors from a table's sums to accelerations and to potentials."""
+    to_potential = G * (table.length_scale / table.mass_scale)
+    return to_potential * table.length_scale, to_potential
 
 
 @cache
@@ -104,8 +113,7 @@ def wave_runner(variant: Variant) -> Callable[..., int]:
     def finish(share: int, table: Table, part: int, parts: int, job: Any) -> None:
         G, probes, mutual, acceleration, potential, failed = job
         results = stack(np.float64, results_size)
-        to_potential = G * (table.length_scale / table.mass_scale)
-        to_acceleration = to_potential * table.length_scale
+        to_acceleration, to_potential = field_units(table, G)
         sources = 0 if probes else round_up(table.sources, width)
         vectors = (sources + round_up(table.end - table.first_target, width)) // width
         start, stop = portion(part + share, parts, 0, vectors)
@@ -140,7 +148,7 @@ def wave_runner(variant: Variant) -> Callable[..., int]:
         potential: Pointer,
     ) -> int:
         sources, budget = table.sources, _PAIRS_A_WAVE
-        mutual, pair_waves = sources > 4 * width and not probes, 0
+        mutual, pair_waves = sources > FEW_VECTORS * width and not probes, 0
         if mutual:
             per_round = (sources - 1) // (shares * _LARGEST_GROUP) + 1
             groups = max(min(per_round * shares, sources // _SMALLEST_GROUP), 1)

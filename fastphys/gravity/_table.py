@@ -30,8 +30,8 @@ FINE, BAD_INPUT, NEEDS_FLOAT64 = 0, -1, -2
 # With lengths up to 2^16 and masses from 2^-70, m / r^3 does not underflow float32. Overflow
 # needs no such care, because it shows in the result.
 _LENGTH_BITS, _MASS_BITS = 10, 20
-_LONGEST, _LIGHTEST, _LEAST_SOFTENING = 2.0**16, 2.0**-70, 2.0**-60
-_FAR = 2.0**17  # where empty slots sit, so that they meet no particle
+LONGEST, _LIGHTEST, _LEAST_SOFTENING = 2.0**16, 2.0**-70, 2.0**-60
+FAR = 2.0**17  # where empty slots sit, so that they meet no particle
 _LINES_A_BLOCK = 2 * (8 + 8 + 1)  # at most: values, sums and origins
 
 
@@ -119,7 +119,7 @@ def packing(real: Real) -> Packing:
                 for axis in range(3):
                     x = points[3 * table.origin[slot] + axis] * table.length_scale
                     table.values[axis * table.pitch + slot] = x
-                    fits &= abs(x) < _LONGEST
+                    fits &= abs(x) < LONGEST
         return fits
 
     @jitable
@@ -150,7 +150,7 @@ def packing(real: Real) -> Packing:
         for end in table.first_target, round_up(table.end, BLOCK):  # pad each part's last block
             for row in range(VZ + 1 if end else 0):
                 for slot in range(BLOCK):
-                    table.values[row * table.pitch + end - BLOCK + slot] = _FAR * (row <= Z)
+                    table.values[row * table.pitch + end - BLOCK + slot] = FAR * (row <= Z)
         source, target, underflow = 0, table.first_target, False
         for i in range(count):
             mass = masses[i * mass_step] * table.mass_scale

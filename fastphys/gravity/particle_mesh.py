@@ -22,7 +22,7 @@ from fastphys.gravity.solver import Solver, Wanted, overflow_error
 from fastphys.mesh._cloud import Cloud, survey_closed, survey_periodic
 from fastphys.mesh._gather import gather_gradients, gather_values, ready_to_gather
 from fastphys.mesh._grid import Grid
-from fastphys.mesh._scatter import fill, ready_to_scatter, scatter
+from fastphys.mesh._scatter import ready_to_scatter, scatter
 from fastphys.mesh.poisson import Poisson
 from fastphys.mesh.schemes import GRADIENT_REACH, ORDERS
 
@@ -120,8 +120,7 @@ class ParticleMesh(Solver):
             poisson = Poisson(
                 grid.shape, tuple(h / spacing for h in self._cell), self._periodic, real
             )
-        fill(poisson.memory, 0.0)
-        scatter(sources, grid, masses.reshape(-1, 1), 1 / heaviest, poisson.values)
+        scatter(sources, grid, masses.reshape(-1, 1), 1 / heaviest, poisson.values, blank=0.0)
         poisson.solve()
 
         scale, count = self._G * heaviest / spacing * poisson.unit, len(targets.positions)

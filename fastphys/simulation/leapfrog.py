@@ -9,7 +9,7 @@ from fastphys._background.units import H0
 from fastphys._core.inputs import Array
 from fastphys._core.jit import jitable
 from fastphys._core.memory import Pointer, pointer
-from fastphys._core.simd import floor, like
+from fastphys._core.simd import Lanes, floor, fma, like
 from fastphys._core.threads import parallel
 
 _SECONDS_A_NUMBER = 1e-9
@@ -46,8 +46,14 @@ def expanding_factors(cosmology: Cosmology, start: float, end: float) -> Factors
 
 
 @jitable
-def kicked(velocity: float, acceleration: float, keep: float, kick: float) -> float:
-    return like(velocity, keep * velocity + kick * acceleration)
+def kicked(velocity: Lanes, acceleration: Lanes, keep: float, kick: float) -> Lanes:
+    return like(velocity, fma(kick, acceleration, keep * velocity))
+
+
+@jitable
+def drifted(x: Lanes, velocity: Lanes, drift: float) -> Lanes:
+    """Numbers of either dtype give a float64."""
+    return fma(drift, velocity, x)
 
 
 @jitable
@@ -66,11 +72,11 @@ def open_stage(count: int, old: Any, new: Any, factors: Factors, period: Any) ->
     if period[0] > 0:
         for i in range(count):
             for axis in range(3):
-                x = old[0][3 * i + axis] + factors.drift * new[1][3 * i + axis]
+                x = drifted(old[0][3 * i + axis], new[1][3 * i + axis], factors.drift)
                 new[0][3 * i + axis] = wrapped(x, period[axis], old[0][3 * i + axis])
     else:
         for i in range(3 * count):
-            new[0][i] = old[0][i] + factors.drift * new[1][i]
+            new[0][i] = drifted(old[0][i], new[1][i], factors.drift)
     for i in range(3 * count):
         finite &= new[0][i] - new[0][i] == 0
     return finite

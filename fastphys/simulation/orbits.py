@@ -12,7 +12,7 @@ import numpy as np
 
 from fastphys._core.inputs import Array, as_input
 from fastphys._core.jit import jitable, kernel
-from fastphys._core.memory import pointer
+from fastphys._core.memory import Pointer, pointer
 from fastphys._core.pool import spread
 from fastphys._core.target import lanes
 from fastphys._core.threads import BATCH_SECONDS, portion, with_team
@@ -22,7 +22,8 @@ from fastphys.gravity._pairs import Variant
 from fastphys.gravity._summation import SECONDS_A_PAIR, wave_runner
 from fastphys.gravity._table import FINE, Table, new_buffer, packing, round_up
 from fastphys.gravity.direct import shares_for
-from fastphys.simulation.leapfrog import close_stage, open_stage, static_factors
+from fastphys.simulation._few_bodies import PITCH, few_body_stages, slots_of
+from fastphys.simulation.leapfrog import Factors, close_stage, open_stage, static_factors
 from fastphys.simulation.schedule import (
     INTEGRATORS,
     Schedule,
@@ -37,9 +38,33 @@ _SECONDS_A_PARTICLE = 2e-8
 
 
 @cache
-def _orbit_kernel(variant: Variant, chooses_steps: bool) -> Callable[..., int]:
-    view, pack, place = packing(variant.real)
-    run_waves = wave_runner(variant)
+def _many_body_stages(variant: Variant) -> tuple[Callable[..., Any], ...]:
+    """``accelerate`` and ``stage``, which return False on trouble, and ``by_particle``."""
+    place, run_waves = packing(variant.real).place, wave_runner(variant)
+
+    @jitable
+    def accelerate(threads: Any, table: Table, G: float, state: Any) -> bool:
+        if not place(table, state[0], state[0]):
+            return False
+        return run_waves(threads[0], threads[1], 0, table, G, False, state[2], state[2]) == FINE
+
+    @jitable
+    def stage(threads: Any, table: Table, G: float, old: Any, new: Any, factors: Factors) -> bool:
+        count = table.sources + table.end - table.first_target
+        open_stage(count, old, new, factors, (0.0, 0.0, 0.0))
+        return accelerate(threads, table, G, new) and close_stage(count, new[1], new[2], factors)
+
+    @jitable
+    def by_particle(table: Table, vectors: Pointer, spare: Pointer) -> Pointer:
+        return vectors
+
+    return accelerate, stage, by_particle
+
+
+@cache
+def _orbit_kernel(variant: Variant, chooses_steps: bool, are_few: bool) -> Callable[..., int]:
+    view, pack, _ = packing(variant.real)
+    accelerate, stage, by_particle = (few_body_stages if are_few else _many_body_stages)(variant)
     place_velocities, add_rates = rate_loops(variant.real)
     width = lanes(variant.real)
 
@@ -57,22 +82,16 @@ def _orbit_kernel(variant: Variant, chooses_steps: bool) -> Callable[..., int]:
             highest = max(highest, rate) if rate == rate else np.inf
         return highest
 
-    @jitable
-    def accelerate(threads: Any, table: Table, G: float, state: Any) -> bool:
-        if not place(table, state[0], state[0]):
-            return False
-        return run_waves(threads[0], threads[1], 0, table, G, False, state[2], state[2]) == FINE
-
     def orbits(
         team: int, shares: int, system: Any, states: Array, known: bool, method: Any, clock: Array
     ) -> int:
         """Step (x, v, a) back and forth between the two `states`, and say which holds the last."""
-        buffer, masses, softening, G, rates = system
+        buffer, positions, masses, softening, G, rates = system
         stages, stride, most_steps = method
-        count, threads = states.shape[2], (team, shares)
+        threads = team, shares
         old = pointer(states[0, 0], 0), pointer(states[0, 1], 0), pointer(states[0, 2], 0)
         new = pointer(states[1, 0], 0), pointer(states[1, 1], 0), pointer(states[1, 2], 0)
-        if pack(buffer, states[0, 0], masses, softening, states[0, 0, :0]) != FINE:
+        if pack(buffer, positions, masses, softening, positions[:0]) != FINE:
             return 0
         table = view(buffer)
         if not (known or accelerate(threads, table, G, old)):
@@ -80,7 +99,7 @@ def _orbit_kernel(variant: Variant, chooses_steps: bool) -> Callable[..., int]:
         schedule = Schedule(clock[0], clock[1], int(clock[2]), int(clock[3]), clock[4])
         for step in range(most_steps):
             if chooses_steps:
-                rate = highest_rate(threads, table, old[1], G, rates)
+                rate = highest_rate(threads, table, by_particle(table, old[1], new[1]), G, rates)
                 dt, end = chosen_step(schedule, clock[5], rate, stride)
             else:
                 dt, end = equal_step(schedule)
@@ -88,10 +107,7 @@ def _orbit_kernel(variant: Variant, chooses_steps: bool) -> Callable[..., int]:
                 return step % 2
             source = old
             for part in stages:
-                factors = static_factors(part * dt)
-                open_stage(count, source, new, factors, (0.0, 0.0, 0.0))
-                fine = accelerate(threads, table, G, new)
-                if not (fine and close_stage(count, new[1], new[2], factors)):
+                if not stage(threads, table, G, source, new, static_factors(part * dt)):
                     return step % 2
                 source = new
             old, new, schedule = new, old, after_step(schedule, dt)
@@ -112,24 +128,30 @@ def run_orbits(stepper: Stepper, state: State) -> State | None:
     if not 0 < count <= _MOST_PARTICLES:
         return None
     real, acceleration = particles._positions.dtype.type, stepper.recall(state)
-    states = np.empty((2, 3, count, 3), real)
-    states[0, 0], states[0, 1] = particles._positions, particles._velocities
-    states[0, 2] = 0 if acceleration is None else acceleration
+    slots = slots_of(particles.masses, real)
+    # `rows` is [which of two, (x, v, a), particle or slot, axis], however `states` lies in memory.
+    states = np.zeros((2, 3, count, 3) if slots is None else (2, 3, 3, PITCH), real)
+    rows, places = (states, slice(None)) if slots is None else (states.swapaxes(2, 3), slots)
+    for quantity, values in zip(
+        rows[0], (particles._positions, particles._velocities, acceleration)
+    ):
+        quantity[places] = 0 if values is None else values
     stages, stride = INTEGRATORS[physics.integrator]
     seconds = (len(stages) + 1) * count * (count * SECONDS_A_PAIR[real] + _SECONDS_A_PARTICLE)
     method = np.array(stages), stride, int(BATCH_SECONDS / seconds) + 1
     masses = as_input(particles._masses, np.float64)
-    system = new_buffer(count), masses, gravity._softening, gravity.G, np.empty(count)
+    sources = particles._positions, masses, gravity._softening
+    system = new_buffer(count), *sources, gravity.G, np.empty(count)
     clock = np.array([*schedule, state.time, 0.0])
 
     variant = Variant(real, gravity._law, gravity._each_softened, True, False)
-    run = _orbit_kernel(variant, not schedule.total)
+    run = _orbit_kernel(variant, not schedule.total, slots is not None)
     known = acceleration is not None
     last = with_team(run, shares_for(count**2, real), system, states, known, method, clock)
     done, previous, time, dt = clock[3:].tolist()
     if done == schedule.done:
         return None
-    positions, velocities, acceleration = states[last]
+    positions, velocities, acceleration = np.ascontiguousarray(rows[last][:, places])
     stepper.remember(positions, acceleration)
     schedule = schedule._replace(done=int(done), previous=previous)
     return advanced(state, positions, velocities, time, dt, schedule)

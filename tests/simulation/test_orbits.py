@@ -121,7 +121,9 @@ def test_running_backwards_retraces_the_orbit(integrator):
 
 @each_integrator
 @pytest.mark.parametrize("options", [{"steps": 9}, {}])
-@pytest.mark.parametrize(("count", "real"), [(5, np.float64), (600, np.float64), (70, np.float32)])
+@pytest.mark.parametrize(
+    ("count", "real"), [(5, np.float64), (19, np.float32), (600, np.float64), (70, np.float32)]
+)
 def test_a_callback_changes_no_bit(integrator, options, count, real, rng):
     x, masses = plummer_sphere(count, rng).astype(real), rng.integers(0, 3, count) / count
     particles, ends = fp.Particles(x, rng.normal(0, 0.3, x.shape), masses), []
