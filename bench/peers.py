@@ -81,7 +81,7 @@ def depositor(contender, scheme, size):
 
 
 def pysco_force(contender, scheme, size):
-    """The steps of PySCo's FFT solver with a four-point gradient, for a unit mean density."""
+    """The four-point gradient of the potential of a unit mean density, by PySCo's FFT solver."""
     mesh, fourier = pysco("mesh"), pysco("fourier")
     deposit, _ = depositor(contender, scheme, size)
     gather = getattr(mesh, f"inv{scheme.upper()}_vec")

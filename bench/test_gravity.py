@@ -101,7 +101,7 @@ def test_mesh_force(race, universe, size, order, scheme, contender):
     if contender == "fastphys":
         return race("force", case, contender, lambda: solver.acceleration(x, mass), target=3)
     force = peers.pysco_force(contender, scheme, size)
-    assert rms_error(force(x), solver.acceleration(x - np.float64(0.5 / size), mass)) < 1e-3
+    assert rms_error(-force(x), solver.acceleration(x - np.float64(0.5 / size), mass)) < 1e-3
     race("force", case, contender, lambda: force(x), target=3)
 
 

@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 
 from fastphys._core.inputs import Array, Real, Shape, aligned_empty
+from fastphys._core.real_fft import twiddles, untangler
 from fastphys._core.threads import parallel_python, thread_count
 
-_PIECE_BYTES = 2**18  # two pieces stay in a core's cache, and Python's share stays small
+_PIECE_BYTES = 2**19  # pieces stay near a core's cache, and Python's share stays small
 _SECONDS_A_POINT = 2e-9
 
 
@@ -123,29 +124,39 @@ class _Worker:
         (nx, ny, nz), rows, kind = layout.shape, layout.filled[1], layout.complex
         values, modes = layout.views(_zeros((layout.group, layout.plane), layout.real))
         self.values, self._modes = values[:, :, :nz], modes.transpose(0, 2, 1)
-        self._lines = _zeros((layout.group, ny, _padded(layout.nkz, 8) | 8), kind)[
-            ..., : layout.nkz
-        ]
-        self._filled_lines = self._lines[:, :rows]
-        self._along_z = _plan(self.values, self._filled_lines, 2, "FORWARD")
+        lines = _zeros((layout.group, ny, _padded(layout.nkz, 8) | 8), kind)
+        self._lines, self._is_even = lines[..., : layout.nkz], nz % 2 == 0
+        self._filled_lines = lines[:, :rows, : nz // 2 if self._is_even else layout.nkz]
+        self._twiddles = [twiddles(nz, layout.real, forward) for forward in (False, True)]
+        self._tangled = lines.view(layout.real), rows, nz
+        self._along_z = _plan(self._samples(self.values), self._filled_lines, 2, "FORWARD")
         self._along_y = _plan(self._lines, self._modes, 1, "FORWARD")
         self._back_y = _plan(self._modes, self._lines, 1, "BACKWARD")
-        self._back_z = _plan(self._filled_lines, self.values, 2, "BACKWARD")
+        self._back_z = _plan(self._filled_lines, self._samples(self.values), 2, "BACKWARD")
         self.columns = _zeros((nx, layout.bundle | 8), kind)[:, : layout.bundle]
         self.rows = _zeros((2, layout.bundle, _padded(2 * nx + 2, 16) | 16), layout.real)
         self._rows = list(self.rows.view(kind)[:, :, :nx].transpose(0, 2, 1))  # for one mesh or two
         self._along_x = [_plan(self.columns, rows, 0, "FORWARD") for rows in self._rows]
         self._back_x = _plan(self._rows[0], self.columns, 0, "BACKWARD")
 
+    def _samples(self, values: Array) -> Array:
+        return values.view(self._lines.dtype) if self._is_even else values
+
+    def _untangle(self, forward: bool) -> None:
+        if self._is_even:
+            untangler(self.values.dtype.type)(*self._tangled, self._twiddles[forward], forward)
+
     def forward_planes(self, values: Array, modes: Array) -> None:
-        _execute(self._along_z, values, self._filled_lines)
-        if self._filled_lines.shape != self._lines.shape:
+        _execute(self._along_z, self._samples(values), self._filled_lines)
+        self._untangle(True)
+        if self._filled_lines.shape[1] < self._lines.shape[1]:
             self._lines[:, self._filled_lines.shape[1] :] = 0
         _execute(self._along_y, self._lines, modes.transpose(0, 2, 1))
 
     def inverse_planes(self, modes: Array, values: Array) -> None:
         _execute(self._back_y, modes.transpose(0, 2, 1), self._lines)
-        _execute(self._back_z, self._filled_lines, values)
+        self._untangle(False)
+        _execute(self._back_z, self._filled_lines, self._samples(values))
 
     def forward_columns(self, bundle: Array, which: int) -> None:
         self.columns[: len(bundle)] = bundle
@@ -159,10 +170,10 @@ class _Worker:
 
     def release(self) -> None:
         """Let go of the last mesh, which the plans would otherwise keep alive."""
-        self._along_z.update_arrays(self.values, self._filled_lines)
+        self._along_z.update_arrays(self._samples(self.values), self._filled_lines)
         self._along_y.update_arrays(self._lines, self._modes)
         self._back_y.update_arrays(self._modes, self._lines)
-        self._back_z.update_arrays(self._filled_lines, self.values)
+        self._back_z.update_arrays(self._filled_lines, self._samples(self.values))
 
 
 #: ``visit(share, rows, first, count)`` is handed `count` columns from number `first`, where

@@ -56,6 +56,13 @@ def real_of(array: Array) -> Real:
     return np.float32 if array.dtype.kind == "f" and array.itemsize <= 4 else np.float64
 
 
+def narrowed(values: Array, real: Real) -> Array:
+    """`values` as `real` if they fit: a volume in cm³ does not fit float32."""
+    peak, limits = np.abs(values[np.isfinite(values)]).max(initial=0), np.finfo(real)
+    fits = peak == 0 or float(limits.tiny) / float(limits.eps) < peak < float(limits.max)
+    return values.astype(real) if fits else values
+
+
 def read_only(array: Array) -> Array:
     """A view that can't be written to."""
     view = array.view()
@@ -106,7 +113,8 @@ def as_per_particle(value: Any, name: str, count: int) -> Array:
     return as_input(array)
 
 
-def _refuse(array: Array, bad: Array, name: str, expected: str) -> None:
+def refuse_entry(array: Array, bad: Array, name: str, expected: str) -> None:
+    """Raise an error that names the first entry where `bad` holds."""
     index = np.unravel_index(np.argmax(bad), bad.shape)
     place = f"[{', '.join(map(str, index))}]" if array.size > 1 else ""
     raise ValueError(f"{name}{place} is {array[index]}; expected {expected}")
@@ -115,14 +123,14 @@ def _refuse(array: Array, bad: Array, name: str, expected: str) -> None:
 def require_finite(array: Array, name: str) -> None:
     """Raise an error that names the first NaN or infinity."""
     if array.size and not (math.isfinite(array.min()) and math.isfinite(array.max())):
-        _refuse(array, ~np.isfinite(array), name, "a finite number")
+        refuse_entry(array, ~np.isfinite(array), name, "a finite number")
 
 
 def require_non_negative(array: Array, name: str) -> None:
     """Raise an error that names the first entry that is negative or not finite."""
     require_finite(array, name)
     if array.size and array.min() < 0:
-        _refuse(array, array < 0, name, "zero or more")
+        refuse_entry(array, array < 0, name, "zero or more")
 
 
 def as_number(value: Any, name: str, *, positive: bool = False) -> float:

@@ -1,6 +1,6 @@
 """Portable explicit vectors for compiled code.
 
-Vectors take ``+ - * /``, comparisons (giving masks), ``& |`` on masks and ``v[lane]``; a number
+Vectors take ``+ - * /``, comparisons (giving masks), ``& | ~`` on masks and ``v[lane]``; a number
 that meets a vector takes the vector's dtype. The lane-wise functions serve numbers too, so that a
 formula is written once for both. `fastphys._core.memory` loads and stores vectors.
 """
@@ -105,8 +105,10 @@ _define_operator([operator.or_], lambda builder, x, y: builder.or_(x, y))
 for _name, _sign in {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "ne": "!="}.items():
     _define_operator([getattr(operator, _name)], _comparison(_sign), mask=True)
 
-type_callable(operator.neg)(lambda _: lambda x: x if isinstance(x, Vector) else None)
+for _symbol in operator.neg, operator.invert:
+    type_callable(_symbol)(lambda _: lambda x: x if isinstance(x, Vector) else None)
 lower_builtin(operator.neg, Vector)(_emitter(lambda builder, x: builder.fneg(x)))
+lower_builtin(operator.invert, Vector)(_emitter(lambda builder, x: builder.not_(x)))
 type_callable(operator.getitem)(lambda _: lambda x, i: x.dtype if isinstance(x, Vector) else None)
 lower_builtin(operator.getitem, Vector, types.Integer)(
     lambda context, builder, signature, values: builder.extract_element(*values)
@@ -135,6 +137,13 @@ def _binary(emit: Callable[..., Any]) -> Any:
     return intrinsic(lambda typing, x, y: (_common((x, y))(x, y), _emitter(emit)))
 
 
+def _permutation(source: Callable[[int, int], int]) -> Any:
+    def emit(builder: Any, x: Any) -> Any:
+        return _shuffle(builder, x, [source(lane, x.type.count) for lane in range(x.type.count)])
+
+    return _unary(emit)
+
+
 def _reduction(combine: Callable[..., Any]) -> Any:
     def emit(builder: Any, vector: Any) -> Any:
         while (half := vector.type.count // 2) > 0:
@@ -153,7 +162,14 @@ minimum = _binary(_extreme("<"))
 maximum = _binary(_extreme(">"))
 #: ``like(x, number)`` is the number in x's type; a bare literal would widen float32 to float64.
 like = _binary(lambda builder, x, number: number)
+#: ``product(x, y)`` is rounded by itself. In ``a * b + c * d`` one of the two would not be, which
+#: breaks a symmetry between them.
+product = _binary(lambda builder, x, y: builder.fmul(x, y))
+#: For interleaved complex numbers: in the opposite order, and with their two parts exchanged.
+reversed_pairs = _permutation(lambda lane, count: (count - 1 - lane) ^ 1)
+swapped_pairs = _permutation(lambda lane, count: lane ^ 1)
 lane_sum = _reduction(_arithmetic("fadd"))
+lane_max = _reduction(_extreme(">"))
 
 
 @intrinsic
@@ -183,6 +199,34 @@ def any_lane(typing: Any, mask: Any) -> Any:
         return builder.icmp_unsigned("!=", builder.bitcast(flags, bits), bits(0))
 
     return types.boolean(mask), _emitter(emit)
+
+
+@intrinsic
+def lane_bits(typing: Any, mask: Any) -> Any:
+    """A whole number with a bit for each lane in which `mask` holds."""
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        bits = builder.bitcast(values[0], ir.IntType(mask.count))
+        return builder.zext(bits, context.get_value_type(types.intp))
+
+    return types.intp(mask), emit
+
+
+@intrinsic
+def lanes_of(typing: Any, x: Any, bits: Any) -> Any:
+    """The inverse of `lane_bits`: a mask for vectors like `x`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        narrow = builder.trunc(values[1], ir.IntType(x.count))
+        return builder.bitcast(narrow, context.get_value_type(signature.return_type))
+
+    return Vector(types.boolean, x.count)(x, types.intp), emit
+
+
+@intrinsic
+def lowest_bit(typing: Any, bits: Any) -> Any:
+    """The number of the lowest bit that is set, in a whole number that is not zero."""
+    return bits(bits), _emitter(lambda builder, x: builder.cttz(x, cgutils.true_bit))
 
 
 @intrinsic

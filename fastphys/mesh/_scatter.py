@@ -5,154 +5,19 @@ visited by both. Where particles far outnumber cells, each thread fills a small 
 """
 
 import math
-from collections.abc import Callable
-from functools import cache
-from typing import Any
 
 import numpy as np
 
-from fastphys._core.inputs import Array, Real, aligned_empty, real_of
-from fastphys._core.jit import jitable, kernel, subroutine
-from fastphys._core.memory import Pointer, load, pointer, prefetch, stack, store
-from fastphys._core.pool import spread
-from fastphys._core.simd import Lanes, fma, select
+from fastphys._core.inputs import Array, aligned_empty, real_of
+from fastphys._core.memory import pointer
 from fastphys._core.threads import BATCH_SECONDS, parallel, share_count, with_team
-from fastphys.mesh._cloud import FIRST_PLANE, PLANES, Cloud, in_local_order, original_index
-from fastphys.mesh._grid import (
-    AXIS_ROWS,
-    BLOCK,
-    CACHED_CELLS,
-    ROW,
-    Grid,
-    in_three_axes,
-    locator,
-    next_point,
-    offset_of,
-    offset_tabulator,
-    sizes,
-    tabulator,
-)
-from fastphys.mesh.schemes import run_lanes, weights_of
+from fastphys.mesh._cloud import FIRST_PLANE, PLANES, Cloud, in_local_order
+from fastphys.mesh._grid import Grid, in_three_axes
+from fastphys.mesh._slab import scatter_kernel
 
 _CACHE_BYTES = {1: 2**25, 2: 2**24, 3: 2**22, 4: 2**21}  # by order: sorting pays on a larger mesh
 _SAMPLING = 1024
-
 _CROWD = 2**14  # a float32 sum of more particles than this may be off by over 1e-4
-
-
-@jitable
-def _touches(first: int, planes: int, low: int, high: int, size: int) -> bool:
-    """Whether a run of `planes` planes from `first` on, which wraps, meets the slab [low, high)."""
-    last = first + planes - 1 - low
-    last += size if last < 0 else -size if last >= size else 0
-    return last < high - low + planes - 1
-
-
-@cache
-def _scatter_kernel(ndim: int, order: int, real: Real) -> Callable[..., None]:
-    locate = locator(ndim)
-    _, order_y, order_z = in_three_axes([order] * ndim, 1)
-    tabulate_x, tabulate_y = (tabulator(o, weights_of(o, real), real) for o in (order, order_y))
-    weights_z, run = weights_of(order_z, real).of_one, run_lanes(order_z)
-    offsets_y, stencil_rows = offset_tabulator(order_y), order * ROW
-
-    @jitable
-    def keep_to_slab(cells: Pointer, slab: Any, scaled: Pointer, xs: Any, ours: Pointer) -> None:
-        """Give other threads' planes no weight and the address of our first, to need no branch."""
-        size, stride, low, high = slab[0], slab[1], np.int32(slab[2]), np.int32(slab[3])
-        offsets, weights = xs
-        for i in range(BLOCK):
-            x, touched = cells[i], False
-            for a in range(order):
-                inside = (low <= x) & (x < high)
-                offsets[a * ROW + i] = offset_of(x if inside else low, stride)
-                weights[a * ROW + i] = select(inside, weights[a * ROW + i] * scaled[i], 0)
-                x, touched = next_point(x, size), touched | inside
-            ours[i] = touched
-
-    @jitable
-    def add_particle(
-        mesh: Pointer, i: int, z: int, size: int, along_z: Lanes, xs: Any, ys: Any
-    ) -> None:
-        if z + run <= size:
-            for a in range(order):
-                sheet, values = pointer(mesh, xs[0][a * ROW + i] + z), along_z * xs[1][a * ROW + i]
-                for b in range(order_y):
-                    at = ys[0][b * ROW + i]
-                    store(sheet, at, fma(values, ys[1][b * ROW + i], load(sheet, at, run)))
-            return
-        for c in range(order_z):
-            for a in range(order):
-                sheet, value = (
-                    pointer(mesh, xs[0][a * ROW + i] + z),
-                    along_z[c] * xs[1][a * ROW + i],
-                )
-                for b in range(order_y):
-                    sheet[ys[0][b * ROW + i]] += value * ys[1][b * ROW + i]
-            z = next_point(z, size)
-
-    @jitable
-    def read_weights(
-        weighting: Any, origin: Array, first: int, count: int, scaled: Pointer
-    ) -> None:
-        weights, column, step, scale = weighting
-        given = pointer(weights, column)
-        if step == 0:
-            for i in range(BLOCK):
-                scaled[i] = scale * given[0]
-        elif step == 1 and not len(origin):
-            for i in range(count):
-                scaled[i] = scale * given[first + i]
-        else:
-            for i in range(count):
-                scaled[i] = scale * given[original_index(origin, first + i) * step]
-
-    @subroutine
-    def run_task(share: int, tasks: Array, cloud: Any, weighting: Any, target: Any) -> None:
-        positions, origin, survey = cloud
-        memory, strides, frame = target
-        start, stop, low, high, copy = tasks[share]
-        mesh, (nx, ny, nz) = pointer(memory, copy), sizes(frame)
-        cells, fractions = stack(np.int32, AXIS_ROWS), stack(real, AXIS_ROWS)
-        xs = stack(np.intp, stencil_rows), stack(real, stencil_rows)
-        ys = stack(np.intp, stencil_rows), stack(real, stencil_rows)
-        scaled, ours, queue = stack(real, BLOCK), stack(np.int32, BLOCK), stack(np.intp, BLOCK)
-        for block in range(start, stop if low < high else start):
-            if not _touches(
-                survey[block, FIRST_PLANE] - 1, survey[block, PLANES] + order + 1, low, high, nx
-            ):
-                continue
-            count = locate(positions, block, frame, cells, fractions)
-            read_weights(weighting, origin, block * BLOCK, count, scaled)
-            tabulate_x(fractions, xs[1])
-            tabulate_y(pointer(fractions, ROW), ys[1])
-            keep_to_slab(cells, (nx, strides[0], low, high), scaled, xs, ours)
-            offsets_y(pointer(cells, ROW), ny, strides[1], ys[0])
-            for i in range(count, BLOCK):
-                ours[i] = False
-            found = 0
-            for step in range(BLOCK):
-                i = step * 37 & (BLOCK - 1)  # neighbours would wait for each other's stores
-                queue[found] = i
-                found += ours[i]
-            for step in range(found if memory.size > CACHED_CELLS else 0):
-                i = queue[step]
-                for a in range(order):
-                    sheet = pointer(mesh, xs[0][a * ROW + i] + cells[2 * ROW + i])
-                    for b in range(order_y):
-                        prefetch(sheet, ys[0][b * ROW + i])
-            for step in range(found):
-                i = queue[step]
-                add_particle(
-                    mesh, i, cells[2 * ROW + i], nz, weights_z(fractions[2 * ROW + i]), xs, ys
-                )
-
-    def scatter(
-        team: int, shares: int, tasks: Array, cloud: Any, weights: Any, target: Any
-    ) -> None:
-        spread(run_task, team, shares, (tasks, cloud, weights, target))
-
-    return kernel(scatter)
 
 
 @parallel
@@ -197,7 +62,7 @@ def ready_to_scatter(cloud: Cloud, grid: Grid) -> Cloud:
     )
 
 
-def _is_crowded(cloud: Cloud, grid: Grid, mesh: Array, heaviest: float) -> bool:
+def _is_crowded(cloud: Cloud, grid: Grid, mesh: Array | None, heaviest: float) -> bool:
     """Whether a sample finds a cell so full that float32 would lose part of what is added."""
     count = len(cloud.positions)
     # Multiples of the golden ratio are evenly spread, and in step with no lattice.
@@ -205,8 +70,8 @@ def _is_crowded(cloud: Cloud, grid: Grid, mesh: Array, heaviest: float) -> bool:
     points = cloud.positions[picks] * np.divide(grid.shape, grid.box) - grid.offset
     cells = np.ravel_multi_index(tuple(np.rint(points).astype(np.intp).T), grid.shape, mode="wrap")
     cells, counts = np.unique(cells, return_counts=True)
-    held = np.abs(mesh[np.unravel_index(cells, grid.shape)]).astype(np.float64)
-    return bool(counts.max() * _SAMPLING > _CROWD or held.max() > _CROWD * heaviest)
+    held = 0.0 if mesh is None else float(np.abs(mesh[np.unravel_index(cells, grid.shape)]).max())
+    return bool(counts.max() * _SAMPLING > _CROWD or held > _CROWD * heaviest)
 
 
 def _slab_tasks(cloud: Cloud, planes: int, slabs: int) -> Array:
@@ -230,37 +95,46 @@ def _copy_tasks(cloud: Cloud, planes: int, parts: int, copies: Array) -> Array:
 
 
 def scatter(
-    cloud: Cloud, grid: Grid, weights: Array, scale: float, mesh: Array, component: int = 0
+    cloud: Cloud,
+    grid: Grid,
+    weights: Array,
+    scale: float,
+    mesh: Array,
+    component: int = 0,
+    blank: float | None = None,
 ) -> None:
     """Add particles to `mesh`, whose rows are contiguous.
 
     `weights` is (N, C), or (1, C) if all are equal; column `component` is used, times `scale`.
+    With a `blank`, the mesh starts at that value, as does any padding that follows its planes.
     """
-    if not len(cloud.positions):
-        return
-    seconds = _seconds(cloud, grid)
+    seconds, planes, copies = _seconds(cloud, grid), grid.shape[0], None
     shares = share_count(seconds)
     waves = math.ceil(seconds / (shares * BATCH_SECONDS * 2))
     if _has_few_cells(cloud, grid):
         copies = np.zeros((shares, *grid.shape))
-        tasks = _copy_tasks(cloud, grid.shape[0], shares * waves, copies)
+        tasks = _copy_tasks(cloud, planes, shares * waves, copies)
     else:
-        tasks = _slab_tasks(cloud, grid.shape[0], shares * waves)
-        copies = None
-        if mesh.dtype == np.float32 and _is_crowded(cloud, grid, mesh, scale * abs(weights).max()):
-            copies = aligned_empty((1, *grid.shape), np.float64)
-            fill(copies, 0.0)
+        tasks = _slab_tasks(cloud, planes, shares * waves)
+        if waves and mesh.dtype == np.float32:
+            heaviest = scale * float(abs(weights).max())
+            if _is_crowded(cloud, grid, mesh if blank is None else None, heaviest):
+                copies = aligned_empty((1, *grid.shape), np.float64)
+                fill(copies, 0.0)
+    # The kernel clears planes as it goes, unless few particles would leave it all to one thread.
+    is_lazy = copies is None and mesh.ndim == 3 and len(cloud.positions) > mesh.size / 16
+    if blank is not None and not is_lazy:
+        size = planes * mesh.strides[0] // mesh.itemsize
+        fill(np.lib.stride_tricks.as_strided(mesh, (size,), (mesh.itemsize,)), blank)
+    blanking = np.zeros(planes if is_lazy and blank is not None else 0, bool), blank or 0.0
     memory, strides = (
         flat_view(mesh) if copies is None else (copies.ravel(), flat_view(copies[0])[1])
     )
-    run = _scatter_kernel(len(grid.shape), grid.order, real_of(memory))
+    run = scatter_kernel(len(grid.shape), grid.order, real_of(memory))
     weighting = weights, component, weights.shape[1] * (len(weights) > 1), scale
-    for wave in tasks.reshape(waves, shares, -1):
-        with_team(run, shares, wave, tuple(cloud), weighting, (memory, strides, grid.frame()))
+    for wave in tasks.reshape(waves, shares, 5):
+        target = memory, strides, grid.frame(), blanking
+        with_team(run, shares, wave, tuple(cloud), weighting, target)
     if copies is not None:
-        np.add(
-            mesh,
-            copies[0] if len(copies) == 1 else copies.sum(axis=0),
-            out=mesh,
-            casting="same_kind",
-        )
+        total = copies[0] if len(copies) == 1 else copies.sum(axis=0)
+        np.add(mesh, total, out=mesh, casting="same_kind")

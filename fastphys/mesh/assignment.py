@@ -63,11 +63,12 @@ def deposit(
         mesh = out
     else:
         mesh = aligned_empty(full_shape, np.float64 if may_overflow else real)
-    if contrast or not in_place:
-        fill(mesh, -1.0 if contrast else 0.0)
+    if contrast and in_place:
+        fill(mesh, -1.0)
+    blank = None if in_place else -1.0 if contrast else 0.0
     cloud = ready_to_scatter(cloud, grid)
     for component, part in enumerate(mesh.reshape(-1, *grid.shape)):
-        scatter(cloud, grid, table, scales[component], part, component)
+        scatter(cloud, grid, table, scales[component], part, component, blank)
 
     if may_overflow and not np.abs(mesh).max() <= np.finfo(real).max:
         raise ValueError(

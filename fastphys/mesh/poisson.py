@@ -79,7 +79,6 @@ class Poisson:
         full = shape if periodic else tuple(fft.quick_size(2 * size - 2) for size in shape)
         self._mesh = fft.Mesh(full, real, filled=shape, spare=SLOPE_LANES)
         self._rows, self._row_length, self._periodic = shape[1], full[2], periodic
-        self.memory = self._mesh.planes
         self.values = self._mesh.values[:, :, : shape[2]]
         if periodic:
             k2 = [(2 * np.pi * np.fft.fftfreq(n, h)) ** 2 for n, h in zip(shape, cell)]

@@ -15,6 +15,7 @@ from fastphys._core.inputs import (
     Shape,
     as_numbers,
     as_sides,
+    narrowed,
     real_of,
     require_finite,
     require_memory,
@@ -29,6 +30,9 @@ from fastphys.mesh.schemes import order_of, window
 
 _ON_AN_EDGE = 1e-12  # a mode this close to an edge counts as on it, whatever the rounding
 _STRETCH = 256
+#: The last scratch mesh, if it is no larger than this: fresh pages cost a seventh of a call.
+_BYTES_TO_KEEP = 2**27
+_spare: dict[tuple[Shape, Real], Mesh] = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,15 +150,8 @@ def power_spectrum(
     power, k, modes = sums.T
     per_mode = 1 / np.where(modes, modes, np.nan)
     power = power * per_mode * (math.prod(lengths) / math.prod(shape) ** 2)
-    k, power = _narrowed(k * per_mode * fundamental, real), _narrowed(power, real)
+    k, power = narrowed(k * per_mode * fundamental, real), narrowed(power, real)
     return Spectrum(k, power, modes.astype(np.int64), edges)
-
-
-def _narrowed(values: Array, real: Real) -> Array:
-    """`values` as `real` if they fit: a volume in cm³ does not."""
-    peak, limits = np.abs(values[np.isfinite(values)]).max(initial=0), np.finfo(real)
-    fits = peak == 0 or float(limits.tiny) / float(limits.eps) < peak < float(limits.max)
-    return values.astype(real) if fits else values
 
 
 def _default_edges(shape: Shape, lengths: tuple[float, ...]) -> Array:
@@ -208,9 +205,12 @@ def _sum_shells(
     def visit(share: int, rows: Array, first: int, count: int) -> None:
         _add_to_shells(rows, len(fields) - 1, first, count, shells, sums[share])
 
-    meshes = [Mesh(shape, real) for _ in fields]
+    meshes = [_spare.pop((shape, real), None) or Mesh(shape, real) for _ in fields]
+    _spare.clear()
     for mesh, field in zip(meshes, fields):
         mesh.forward(field.reshape(shape))
     meshes[0].visit_modes(visit, other=meshes[1] if len(meshes) > 1 else None)
+    if meshes[0].planes.nbytes <= _BYTES_TO_KEEP:
+        _spare[shape, real] = meshes[0]
     with np.errstate(invalid="ignore", over="ignore"):
         return sums.sum(axis=(0, 2))[: len(edges), :3]

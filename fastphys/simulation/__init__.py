@@ -1,7 +1,6 @@
-"""Particles that move under gravity, and their files."""
+"""Runs of particles and gas, and their files."""
 
 from fastphys.simulation.particles import Particles
 from fastphys.simulation.simulation import Simulation
-from fastphys.simulation.stepper import StepError
 
-__all__ = ["Particles", "Simulation", "StepError"]
+__all__ = ["Particles", "Simulation"]

@@ -8,6 +8,7 @@ import numpy as np
 
 from fastphys._background import Cosmology
 from fastphys._background.cosmology import LATEST
+from fastphys._core.errors import StepError
 from fastphys._core.inputs import as_choice, as_number, as_numbers, require_finite
 from fastphys._core.progress import progress_bar
 from fastphys.gravity import Direct, Solver
@@ -17,7 +18,7 @@ from fastphys.simulation.orbits import run_orbits
 from fastphys.simulation.particles import Particles, as_box
 from fastphys.simulation.schedule import INTEGRATORS, Schedule, count_steps
 from fastphys.simulation.signals import Signals
-from fastphys.simulation.stepper import External, Physics, State, StepError, Stepper
+from fastphys.simulation.stepper import External, Physics, State, Stepper
 
 CHECKPOINT_SECONDS = 600.0
 #: Larger runs step in place, because a copy to fall back on would cost too much memory.

@@ -9,6 +9,7 @@ import numpy as np
 
 from fastphys._background import Cosmology
 from fastphys._background.units import H0
+from fastphys._core.errors import StepError
 from fastphys._core.inputs import Array, as_input, as_numbers, read_only
 from fastphys.gravity import ParticleMesh, Solver
 from fastphys.gravity._encounters import RADIANS_A_STEP
@@ -27,10 +28,6 @@ External = Callable[[Array, float], Any]
 
 _FEWEST_STEPS = 100  # in an external field, which may change with time in any way
 _GROWTH_A_STEP, _LONGEST_EXPANSION = 0.2, 0.025  # of the scale factor, and in it
-
-
-class StepError(RuntimeError):
-    """A step failed. The message names the time and the particle."""
 
 
 class State(NamedTuple):
