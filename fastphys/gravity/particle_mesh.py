@@ -1,7 +1,10 @@
 """Gravity on a mesh."""
 
+import copy
 import math
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -58,14 +61,23 @@ class ParticleMesh(Solver):
         self._scheme = as_choice(scheme, "scheme", ORDERS)
         self._G = as_number(G, "G", positive=True)
         self._cell = tuple(length / size for length, size in zip(self._box, self._shape))
-        order = ORDERS[self._scheme]
-        # In vacuum the grid has room for the stencil of a particle on either face.
-        margin = 0 if periodic else GRADIENT_REACH + order // 2
-        sizes = tuple(size + 2 * margin + (not periodic) for size in self._shape)
-        lengths = self._box if periodic else tuple(n * h for n, h in zip(sizes, self._cell))
-        self._grid = Grid(sizes, lengths, (-margin,) * 3, order)
+        self._lay_grid(0.0)
         self._require_memory(np.float32)
+
+    def _lay_grid(self, offset: float) -> None:
+        order, periodic = ORDERS[self._scheme], self._periodic
+        # In vacuum the grid has room for the stencil of a particle on either face.
+        self._margin = 0 if periodic else GRADIENT_REACH + order // 2 + math.ceil(offset)
+        sizes = tuple(size + 2 * self._margin + (not periodic) for size in self._shape)
+        lengths = self._box if periodic else tuple(n * h for n, h in zip(sizes, self._cell))
+        self._grid = Grid(sizes, lengths, (offset - self._margin,) * 3, order)
         self._idle: dict[Real, Poisson] = {}
+
+    def _centred(self) -> Self:
+        """The same solver with its points at the centres of the cells."""
+        twin = copy.copy(self)
+        twin._lay_grid(0.5)
+        return twin
 
     @property
     def shape(self) -> Shape:
@@ -104,34 +116,49 @@ class ParticleMesh(Solver):
             cloud = survey_closed(points, self._grid, self._box, name)
         return ready_to_gather(cloud, self._grid)
 
+    def _sources(self, positions: Array, masses: Array) -> Cloud:
+        require_non_negative(masses, "masses")
+        return ready_to_scatter(self._survey(positions, "positions"), self._grid)
+
+    @contextmanager
+    def _mesh_of(self, sources: Cloud, masses: Array, mass: float, real: Real) -> Iterator[Poisson]:
+        """A mesh that holds the sources, in units of `mass`."""
+        poisson = self._idle.pop(real, None)  # taken out, so that a second thread makes its own
+        if poisson is None:
+            self._require_memory(real)
+            cell = tuple(h / min(self._cell) for h in self._cell)
+            poisson = Poisson(self._grid.shape, cell, self._periodic, real)
+        scatter(sources, self._grid, masses.reshape(-1, 1), 1 / mass, poisson.values, blank=0.0)
+        yield poisson
+        self._idle[real] = poisson
+
+    def _potential_unit(self, poisson: Poisson, mass: float) -> float:
+        return self._G * mass / min(self._cell) * poisson.unit
+
+    def _read(
+        self, poisson: Poisson, mass: float, targets: Cloud, wanted: Wanted, real: Real
+    ) -> tuple[Array, Array]:
+        """The field of a solved mesh at some points."""
+        scale, count = self._potential_unit(poisson, mass), len(targets.positions)
+        acceleration = np.empty((count * wanted[0], 3), real)
+        potential = np.empty(count * wanted[1], real)
+        if len(acceleration):
+            scales = tuple(-scale / h for h in self._cell)
+            gather_gradients(targets, self._grid, poisson.values, scales, acceleration)
+        if len(potential):
+            gather_values(targets, self._grid, poisson.values, scale, potential.reshape(-1, 1))
+        return acceleration, potential
+
     def _solve(
         self, positions: Array, masses: Array, at: Array | None, wanted: Wanted
     ) -> tuple[Array, Array]:
-        real, grid, spacing = positions.dtype.type, self._grid, min(self._cell)
-        require_non_negative(masses, "masses")
-        sources = ready_to_scatter(self._survey(positions, "positions"), grid)
+        real, spacing = positions.dtype.type, min(self._cell)
+        sources = self._sources(positions, masses)
         targets = sources if at is None else self._survey(at, "at")
         heaviest = float(masses.max(initial=0)) or 1.0
-
-        # Taken out while in use, so that a second thread makes its own.
-        poisson = self._idle.pop(real, None)
-        if poisson is None:
-            self._require_memory(real)
-            poisson = Poisson(
-                grid.shape, tuple(h / spacing for h in self._cell), self._periodic, real
-            )
-        scatter(sources, grid, masses.reshape(-1, 1), 1 / heaviest, poisson.values, blank=0.0)
-        poisson.solve()
-
-        scale, count = self._G * heaviest / spacing * poisson.unit, len(targets.positions)
-        acceleration = np.empty((count * wanted[0], 3), real)
-        potential = np.empty(count * wanted[1], real)
-        if wanted[0]:
-            scales = tuple(-scale / h for h in self._cell)
-            gather_gradients(targets, grid, poisson.values, scales, acceleration)
-        if wanted[1]:
-            gather_values(targets, grid, poisson.values, scale, potential.reshape(-1, 1))
-        self._idle[real] = poisson
+        with self._mesh_of(sources, masses, heaviest, real) as poisson:
+            poisson.solve()
+            acceleration, potential = self._read(poisson, heaviest, targets, wanted, real)
 
         deepest = 1e3 * len(positions) * self._G * heaviest / spacing * max(self._shape)
         may_overflow = not deepest * max(1, 1 / spacing) < float(np.finfo(real).max)

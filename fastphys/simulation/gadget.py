@@ -36,7 +36,7 @@ def write_snapshot(file: Any, snapshot: Snapshot, cosmology: Cosmology | None) -
     _write_header(file, snapshot, cosmology, length, masses[0] if equal else 0.0)
 
     own, group = file[OWN_GROUP], file.create_group(f"PartType{_DARK_MATTER}")
-    own.attrs.update(time=time, box=() if box is None else box)
+    own.attrs["box"] = () if box is None else box
     own["positions"], own["velocities"], own["masses"] = positions, velocities, masses
     for name, exact, scale in (
         ("Coordinates", "positions", length),
@@ -99,6 +99,8 @@ def read_snapshot(path: FilePath, types: int | Iterable[int] | None) -> Snapshot
     """The particles of the listed types, or of all, in the order of type and then of file."""
     first = _first_file(Path(path))
     with reading(first) as file:
+        if OWN_GROUP in file and "positions" not in file[OWN_GROUP]:
+            raise ValueError(f"{first} has gas and no particles; read it with Simulation.load")
         header = file["Header"].attrs
         totals = np.array(header["NumPart_Total"], np.int64)
         totals += np.array(header.get("NumPart_Total_HighWord", 0), np.int64) << 32

@@ -8,7 +8,7 @@ import numpy as np
 
 from fastphys._background import Cosmology
 from fastphys.gravity import Direct, ParticleMesh
-from fastphys.simulation import gadget
+from fastphys.simulation import gadget, gdf
 from fastphys.simulation.hdf5 import FORMAT_VERSION, OWN_GROUP, FilePath, reading, writing
 from fastphys.simulation.particles import Particles
 from fastphys.simulation.schedule import Schedule
@@ -17,7 +17,7 @@ from fastphys.simulation.stepper import Physics, State
 _SOLVERS = {solver.__name__: solver for solver in (Direct, ParticleMesh)}
 
 
-def write(path: FilePath, physics: Physics, state: State) -> None:
+def write(path: FilePath, physics: Physics, state: State, has_particles: bool) -> None:
     gravity, cosmology, particles = physics.gravity, physics.cosmology, state.particles
     is_known = type(gravity) in _SOLVERS.values()
     is_code = {"external": physics.external is not None, "gravity": gravity and not is_known}
@@ -32,7 +32,12 @@ def write(path: FilePath, physics: Physics, state: State) -> None:
     with writing(path) as file:
         own = file.create_group(OWN_GROUP)
         own.attrs.update(format_version=FORMAT_VERSION, run=json.dumps(run))
-        gadget.write_snapshot(file, gadget.Snapshot(*arrays, particles.box, state.time), cosmology)
+        own.attrs["time"] = state.time
+        if has_particles:
+            snapshot = gadget.Snapshot(*arrays, particles.box, state.time)
+            gadget.write_snapshot(file, snapshot, cosmology)
+        if state.gas is not None:
+            gdf.write_gas(file, state.gas)
         if gravity is not None and is_known:
             group = own.create_group("gravity")
             group.attrs["solver"] = type(gravity).__name__
@@ -48,8 +53,11 @@ def read(
         if OWN_GROUP not in file:
             raise ValueError(f"{path} was not saved by a Simulation; read it with Particles.load")
         run = json.loads(file[OWN_GROUP].attrs["run"])
-        gravity = None
-        if (group := file[OWN_GROUP].get("gravity")) is not None:
+        own, gas, gravity = file[OWN_GROUP], None, None
+        time, has_particles = float(own.attrs["time"]), "positions" in own
+        if "gas" in own and "gas" not in replacements:
+            gas = gdf.read_gas(own["gas"])
+        if (group := own.get("gravity")) is not None:
             settings = {name: _value(dataset) for name, dataset in group.items()}
             gravity = _SOLVERS[group.attrs["solver"]](**settings)
     for name in run["not_stored"]:
@@ -58,13 +66,13 @@ def read(
                 f"{path} was saved with {name} given as code, which isn't stored; "
                 f"pass it again: Simulation.load(path, {name}=...)"
             )
-    particles = Particles.load(path)
     arguments = {
-        "particles": particles,
+        "particles": Particles.load(path) if has_particles else None,
+        "gas": gas,
         "gravity": gravity,
         "integrator": run["integrator"],
         "cosmology": run["cosmology"] and Cosmology(**run["cosmology"]),
-        "time": particles.time,
+        "time": time,
     }
     return arguments | replacements, run["last_dt"], run["schedule"] and Schedule(**run["schedule"])
 

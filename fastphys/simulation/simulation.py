@@ -1,5 +1,6 @@
-"""A run: particles, what moves them, and the loop over steps."""
+"""A run: particles and gas, what moves them, and the loop over steps."""
 
+import copy
 import time as wall_clock
 from collections.abc import Callable
 from typing import Any, Self
@@ -9,10 +10,12 @@ import numpy as np
 from fastphys._background import Cosmology
 from fastphys._background.cosmology import LATEST
 from fastphys._core.errors import StepError
-from fastphys._core.inputs import as_choice, as_number, as_numbers, require_finite
+from fastphys._core.inputs import as_choice, as_number
 from fastphys._core.progress import progress_bar
 from fastphys.gravity import Direct, Solver
+from fastphys.hydro import Gas
 from fastphys.simulation import restart
+from fastphys.simulation.gas_stepper import GasStepper, can_undo, require_fit
 from fastphys.simulation.hdf5 import FilePath, require_writable
 from fastphys.simulation.orbits import run_orbits
 from fastphys.simulation.particles import Particles, as_box
@@ -23,13 +26,15 @@ from fastphys.simulation.stepper import External, Physics, State, Stepper
 CHECKPOINT_SECONDS = 600.0
 #: Larger runs step in place, because a copy to fall back on would cost too much memory.
 MOST_PARTICLES_TO_COPY = 2**22
+_NO_PARTICLES = Particles(np.empty((0, 3)), np.empty((0, 3)), np.empty(0))
 
 
 class Simulation:
-    """Particles that move under `gravity` and an `external` field.
+    """Particles, gas or both, that move under `gravity` and an `external` field.
 
-    ``external(positions, time)`` returns accelerations for (N, 3) points. `integrator` is
-    ``"leapfrog"`` or ``"fourth"``; both are symplectic. With a `cosmology`, time is the scale
+    ``external(positions, time)`` returns accelerations for (N, 3) points, particles and cell
+    centres alike. Gas needs a `ParticleMesh` of the same box for its gravity. `integrator` is
+    ``"leapfrog"`` or, without gas, ``"fourth"``; both are symplectic. With a `cosmology`, time is the scale
     factor, positions are in comoving Mpc/h and velocities in peculiar km/s, and the particles
     stand for all the matter in a periodic box.
     """
@@ -37,7 +42,7 @@ class Simulation:
     def __init__(
         self,
         particles: Particles | None = None,
-        gas: None = None,
+        gas: Gas | None = None,
         gravity: Solver | None = None,
         *,
         external: External | None = None,
@@ -46,7 +51,6 @@ class Simulation:
         time: float = 0.0,
     ) -> None:
         for name, value, fits, expected in (
-            ("gas", gas, False, "None; pass a solver as gravity=..."),
             ("gravity", gravity, isinstance(gravity, Solver), "a solver from fastphys.gravity"),
             ("external", external, callable(external), "a function of positions and time"),
             ("cosmology", cosmology, isinstance(cosmology, Cosmology), "a Cosmology"),
@@ -58,10 +62,14 @@ class Simulation:
         integrator = as_choice(integrator, "integrator", INTEGRATORS)
         self._physics = Physics(gravity, external, integrator, cosmology)
         self._stepper = Stepper(self._physics)
-        start = self._as_time(time, "time")
-        self._state = State(self._as_own(particles, start), start)
-        self._shared = True  # whether a user may hold the state's arrays
-        self._broken = False
+        self._state = State(_NO_PARTICLES, self._as_time(time, "time"))
+        self._has_particles = False
+        self._shared = True  # whether a user may hold the particles' arrays
+        self._broken: set[str] = set()  # what a step left half moved
+        if gas is not None:
+            self.gas = gas
+        if particles is not None or gas is None:
+            self.particles = particles
 
     def _as_time(self, value: float, name: str) -> float:
         time = as_number(value, name)
@@ -79,27 +87,43 @@ class Simulation:
 
     def _require_whole(self) -> None:
         if self._broken:
+            parts = " and ".join(sorted(self._broken))
             raise StepError(
-                f"the step from time {self.time} was cut short and left the particles half moved; "
-                "load a checkpoint or assign new particles"
+                f"the step from time {self.time} was cut short and left the {parts} half moved; "
+                f"load a checkpoint or assign new {parts}"
             )
 
     @property
-    def particles(self) -> Particles:
-        """The particles now, which later steps leave unchanged. Assign to replace them."""
+    def particles(self) -> Any:
+        """The `Particles` now, which later steps leave unchanged, or None. Assign to replace them."""
         self._require_whole()
         self._shared = True
-        return self._state.particles
+        return self._state.particles if self._has_particles else None
 
     @particles.setter
-    def particles(self, particles: Particles) -> None:
-        self._state = self._state._replace(particles=self._as_own(particles, self.time))
-        self._shared, self._broken = True, False
+    def particles(self, particles: Particles | None) -> None:
+        is_none = particles is None and self._state.gas is not None
+        own = self._as_own(_NO_PARTICLES if is_none else particles, self.time)
+        self._state, self._has_particles = self._state._replace(particles=own), not is_none
+        self._shared, self._broken = True, self._broken - {"particles"}
         self._stepper.forget()
 
     @property
-    def gas(self) -> None:
-        return None
+    def gas(self) -> Any:
+        """A copy of the `Gas` now, or None. Assign to replace it."""
+        self._require_whole()
+        return copy.copy(self._state.gas)
+
+    @gas.setter
+    def gas(self, gas: Gas) -> None:
+        require_fit(gas, self._physics)
+        own = copy.copy(gas)
+        if own.time != self.time:
+            own._to_change().status["time"] = self.time
+        if not isinstance(self._stepper, GasStepper):
+            self._stepper = GasStepper(self._physics)
+        self._state, self._broken = self._state._replace(gas=own), self._broken - {"gas"}
+        self._stepper.forget()
 
     @property
     def gravity(self) -> Solver | None:
@@ -128,10 +152,11 @@ class Simulation:
         checkpoint: FilePath | None = None,
         progress: bool | None = None,
     ) -> None:
-        """Step to the time `until` exactly, forwards or backwards.
+        """Step to the time `until` exactly. Particles alone can run backwards.
 
         Steps are equal if `dt` (the longest step) or `steps` is given, and otherwise chosen for
-        accuracy. ``callback(simulation)`` runs after each step, may assign the particles, and
+        accuracy; one that is too long for the gas is cut into several. ``callback(simulation)``
+        runs after each step, may assign the particles and the gas, and
         stops the run by returning True. `checkpoint` is a path that is saved every ten minutes,
         at the end, and on Ctrl-C or SIGTERM. The same call takes up a run that was stopped.
         """
@@ -141,8 +166,8 @@ class Simulation:
         if checkpoint is not None:
             require_writable(checkpoint)
         self._schedule(self._as_time(until, "until"), dt, steps)
-        large = len(self._state.particles) > MOST_PARTICLES_TO_COPY
-        with Signals(large or checkpoint is not None) as signals:
+        in_place = len(self._state.particles) > MOST_PARTICLES_TO_COPY or self._state.gas
+        with Signals(bool(in_place) or checkpoint is not None) as signals:
             try:
                 self._loop(signals, callback, checkpoint, progress)
             except KeyboardInterrupt:
@@ -191,62 +216,66 @@ class Simulation:
 
     def _advance(self, signals: Signals, callback: Callable[[Self], Any] | None) -> bool:
         """Take a step, or many small ones, and say whether the callback wants to stop."""
-        stepper, in_place = self._stepper, len(self._state.particles) > MOST_PARTICLES_TO_COPY
-        following = None if callback else run_orbits(stepper, self._state)
-        step = None if following else stepper.plan(self._state)
-        if step and not in_place:
-            following = stepper.take(self._state, *step, in_place=False)
+        state, stepper = self._state, self._stepper
+        is_large = len(state.particles) > MOST_PARTICLES_TO_COPY
+        if state.gas is not None and state.schedule and state.schedule.until < state.time:
+            self._state = state._replace(schedule=None)
+            raise ValueError(
+                f"until is {state.schedule.until}; expected {state.time} or later: "
+                "gas can't run backwards"
+            )
+        following = None if callback or state.gas else run_orbits(stepper, state)
+        flows = isinstance(stepper, GasStepper) and not callback and stepper.can_flow(state)
+        step = None if following or flows else stepper.plan(state)
+        if step and not is_large and state.gas is None:
+            following = stepper.take(state, *step, in_place=False)
+        del state  # which would keep large particles alive
         with signals.held():  # a checkpoint between a step and its callback would skip the latter
-            self._state = following or self._take_in_place(*step)  # type: ignore[misc]
+            self._state = following or self._take_in_place(step, is_large)
             if callback is None:
                 return False
             verdict = callback(self)
             self._refresh_external()
             return isinstance(verdict, bool | np.bool_) and bool(verdict)
 
-    def _take_in_place(self, dt: float, end: float) -> State:
-        if self._shared or self._physics.external is not None:
-            acceleration = self._stepper.recall(self._state)
-            self._stepper.forget()
-            self._state = self._state._replace(
-                particles=self._as_own(self._state.particles, self.time)
-            )
-            own = self._state.particles
-            own._positions = own._positions.copy()  # one at a time, to keep the peak low
-            own._velocities = own._velocities.copy()
-            if acceleration is not None:
-                self._stepper.remember(own._positions, acceleration)
-            del acceleration
-        self._shared, self._broken = False, True
-        state = self._stepper.take(self._state, dt, end, in_place=True)
-        self._broken = False
+    def _own_particles(self) -> None:
+        """Give the state arrays that nobody else holds."""
+        acceleration = self._stepper.recall(self._state)
+        self._stepper.forget()
+        self._state = self._state._replace(particles=self._as_own(self._state.particles, self.time))
+        own = self._state.particles
+        own._positions = own._positions.copy()  # one at a time, to keep the peak low
+        own._velocities = own._velocities.copy()
+        if acceleration is not None:
+            self._stepper.remember(own._positions, acceleration)
+        self._shared = False
+
+    def _take_in_place(self, step: tuple[float, float] | None, is_large: bool) -> State:
+        """A step that overwrites gas or large particles. Without a `step`, the gas takes many."""
+        if is_large and (self._shared or self._physics.external is not None):
+            self._own_particles()
+        stepper, gas = self._stepper, self._state.gas
+        at_risk = {"particles": is_large, "gas": gas is not None and not can_undo(gas)}
+        self._broken = {name for name, holds in at_risk.items() if holds}
+        if step is None:
+            assert isinstance(stepper, GasStepper)
+            state = stepper.flow(self._state)
+        else:
+            state = stepper.take(self._state, *step, in_place=is_large)
+        self._broken = set()
         return state
 
     def energy(self) -> float:
-        """Kinetic plus softened potential energy, with ``external.potential(positions, time)``."""
+        """Kinetic, thermal and softened potential energy, with that of ``external.potential``."""
         self._require_whole()
-        particles, external = self._state.particles, self._physics.external
         if self.cosmology is not None:
             raise ValueError("energy is not conserved in an expanding box, and so is not defined")
-        velocities = particles._velocities
-        per_mass = np.einsum("ij,ij->i", velocities, velocities, dtype=np.float64) / 2
-        if external is not None:
-            if (depth := getattr(external, "potential", None)) is None:
-                raise TypeError("external has no potential(positions, time), which energy needs")
-            name = "external.potential's result"
-            potential = as_numbers(depth(particles.positions, self.time), name)
-            if potential.shape != per_mass.shape:
-                raise ValueError(f"{name} has shape {potential.shape}; expected {per_mass.shape}")
-            require_finite(potential, name)
-            per_mass += potential
-        if self.gravity is not None:
-            per_mass += self.gravity.potential(particles._positions, particles.masses) / 2
-        return float((particles.masses * per_mass).sum())
+        return self._stepper.energy(self._state)
 
     def save(self, path: FilePath) -> None:
-        """Write one HDF5 file, atomically: a Gadget snapshot, and all that `load` needs."""
+        """Write one HDF5 file, atomically: a snapshot that yt reads, and all that `load` needs."""
         self._require_whole()
-        restart.write(path, self._physics, self._state)
+        restart.write(path, self._physics, self._state, self._has_particles)
 
     @classmethod
     def load(cls, path: FilePath, **replacements: Any) -> Self:
@@ -263,5 +292,5 @@ class Simulation:
         return simulation
 
     def __repr__(self) -> str:
-        count = len(self._state.particles)
-        return f"<Simulation: {count} particles at time {self.time:g}, gravity={self.gravity}>"
+        gas = " and gas" if self._state.gas else ""
+        return f"<Simulation: {len(self._state.particles)} particles{gas} at time {self.time:g}, gravity={self.gravity}>"

@@ -10,10 +10,11 @@ import numpy as np
 from fastphys._background import Cosmology
 from fastphys._background.units import H0
 from fastphys._core.errors import StepError
-from fastphys._core.inputs import Array, as_input, as_numbers, read_only
+from fastphys._core.inputs import Array, as_input, as_numbers, read_only, require_finite
 from fastphys.gravity import ParticleMesh, Solver
 from fastphys.gravity._encounters import RADIANS_A_STEP
 from fastphys.gravity.particle_mesh import longest
+from fastphys.hydro import Gas
 from fastphys.simulation import leapfrog
 from fastphys.simulation.particles import Particles
 from fastphys.simulation.schedule import (
@@ -26,15 +27,17 @@ from fastphys.simulation.schedule import (
 
 External = Callable[[Array, float], Any]
 
-_FEWEST_STEPS = 100  # in an external field, which may change with time in any way
+FEWEST_STEPS = 100  # in an external field, which may change with time in any way
 _GROWTH_A_STEP, _LONGEST_EXPANSION = 0.2, 0.025  # of the scale factor, and in it
 
 
 class State(NamedTuple):
-    """All that changes in a run, so that a step takes effect in one assignment or not at all."""
+    """All that changes in a run, so that a step of particles takes effect in one assignment."""
 
+    #: Empty if there are none.
     particles: Particles
     time: float
+    gas: Gas | None = None
     last_dt: float | None = None
     #: Of the run that is under way.
     schedule: Schedule | None = None
@@ -80,6 +83,10 @@ class Stepper:
             )
         return np.broadcast_to(result, positions.shape) if result.size == 3 else result
 
+    def _gravity(self, positions: Array, masses: Array) -> Array:
+        assert self.physics.gravity is not None
+        return self.physics.gravity._solve(positions, masses, None, (True, False))[0]
+
     def _acceleration(self, positions: Array, masses: Array, time: float) -> Array:
         """In an expanding box this is a² times the peculiar acceleration."""
         gravity, cosmology = self.physics.gravity, self.physics.cosmology
@@ -89,10 +96,10 @@ class Stepper:
             if cosmology is not None:
                 masses = _as_all_matter(masses, len(positions), gravity, cosmology)
             try:
-                total = gravity._solve(positions, masses, None, (True, False))[0]
+                total = self._gravity(positions, masses)
             except ValueError as error:
                 raise StepError(f"the step to time {time} failed: {error}") from None
-        if self.physics.external is not None:
+        if self.physics.external is not None and len(positions):
             added = self._external(positions, time)
             with np.errstate(over="ignore", invalid="ignore"):
                 total = as_input(
@@ -157,7 +164,7 @@ class Stepper:
         x, v = state.particles._positions, state.particles._velocities
         span = schedule.until - schedule.start
         here = self._external(x, state.time).astype(np.float64)
-        least = (_FEWEST_STEPS / span) ** 2
+        least = (FEWEST_STEPS / span) ** 2
         step = schedule.previous or least**-0.5
         for _ in range(1 if schedule.previous else 4):  # the first step has none to start from
             ahead = math.copysign(step / 8, span)
@@ -194,7 +201,34 @@ class Stepper:
             old = new
         self.remember(new[0], acceleration)
         assert state.schedule is not None
-        return advanced(state, *new, end, dt, after_step(state.schedule, dt))
+        return advanced(state, *new, end, dt, self._after(state.schedule, dt, end))
+
+    def _after(self, schedule: Schedule, dt: float, end: float) -> Schedule:
+        return after_step(schedule, dt)
+
+    def _external_potential(self, positions: Array, time: float) -> Array:
+        if (depth := getattr(self.physics.external, "potential", None)) is None:
+            raise TypeError("external has no potential(positions, time), which energy needs")
+        name = "external.potential's result"
+        potential = as_numbers(depth(read_only(positions), time), name)
+        if potential.shape != (len(positions),):
+            raise ValueError(f"{name} has shape {potential.shape}; expected ({len(positions)},)")
+        require_finite(potential, name)
+        return potential
+
+    def _binding_energy(self, state: State) -> float:
+        assert self.physics.gravity is not None
+        particles = state.particles
+        depths = self.physics.gravity.potential(particles._positions, particles.masses)
+        return float(np.multiply(particles.masses, depths, dtype=np.float64).sum()) / 2
+
+    def energy(self, state: State) -> float:
+        particles, velocities = state.particles, state.particles._velocities
+        per_mass = np.einsum("ij,ij->i", velocities, velocities, dtype=np.float64) / 2
+        if self.physics.external is not None and len(particles):
+            per_mass += self._external_potential(particles._positions, state.time)
+        binding = 0.0 if self.physics.gravity is None else self._binding_energy(state)
+        return float((particles.masses * per_mass).sum()) + binding
 
 
 def advanced(
@@ -204,7 +238,7 @@ def advanced(
     old = state.particles
     particles = Particles._adopt(positions, velocities, old._masses, old._ids, old.box, time)
     finished = schedule.done == schedule.total if schedule.total else time == schedule.until
-    return State(particles, time, dt, None if finished else schedule)
+    return State(particles, time, state.gas, dt, None if finished else schedule)
 
 
 def _as_all_matter(masses: Array, count: int, gravity: Solver, cosmology: Cosmology) -> Array:

@@ -1,0 +1,124 @@
+"""Mesh gravity of gas cells and particles together.
+
+The mesh is moved by half a cell, so that its points are the centres of a grid of the same shape.
+Mass goes to the mesh, and force comes back, by the same weights, which keeps momentum.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastphys._core.inputs import Array, Shape
+from fastphys._core.memory import pointer
+from fastphys._core.threads import parallel
+from fastphys.gravity.particle_mesh import ParticleMesh
+from fastphys.gravity.solver import Wanted
+from fastphys.mesh._scatter import flat_view
+
+
+class CellField(NamedTuple):
+    """(3, *grid) accelerations or (1, *grid) potentials: `values` times `unit`."""
+
+    values: Array
+    unit: float
+
+
+@parallel
+def _differentiate(start: int, stop: int, mesh: Any, first: int, scales: Array, out: Array) -> None:
+    """The four-point gradient at points from `first` on. Rows go on past their ends."""
+    memory, (x_step, y_step), (nx, ny, nz) = mesh
+    for line in range(start, stop):
+        i, j = divmod(line, out.shape[2])
+        x, y = i + first, j + first
+        for axis in range(3):
+            a = b = c = d = pointer(memory, x * x_step + y * y_step)
+            if axis == 2:
+                a, b, c, d = pointer(a, -2), pointer(a, -1), pointer(a, 1), pointer(a, 2)
+            else:
+                at, size, step = (x, nx, x_step) if axis == 0 else (y, ny, y_step)
+                a, b = (
+                    pointer(a, ((at - 2) % size - at) * step),
+                    pointer(b, ((at - 1) % size - at) * step),
+                )
+                c, d = (
+                    pointer(c, ((at + 1) % size - at) * step),
+                    pointer(d, ((at + 2) % size - at) * step),
+                )
+            result, near, far = pointer(out[axis, i, j], 0), 8 * scales[axis], scales[axis]
+            for k in range(min(2, out.shape[3])):
+                z = (k + first - 2) % nz + 2
+                result[k] = near * (c[z] - b[z]) - far * (d[z] - a[z])
+            for k in range(2, out.shape[3]):
+                z = k + first
+                result[k] = near * (c[z] - b[z]) - far * (d[z] - a[z])
+
+
+def _overlaps(cells: int, points: int, periodic: bool) -> Any:
+    """[point, cell]: the share of each uniform cell that cloud-in-cell gives to each point.
+
+    In vacuum there is one more point at each end.
+    """
+    from scipy import sparse
+
+    width = points / cells
+    edges = np.arange(cells + 1) * width - 0.5
+    reached = np.floor(edges[:-1]).astype(int) + np.arange(math.ceil(width) + 2)[:, None]
+    below, above = (np.clip(ends - reached, -1, 1) for ends in (edges[:-1], edges[1:]))
+    shares = (above - above * abs(above) / 2 - below + below * abs(below) / 2) / width
+    rows = reached % points if periodic else np.minimum(reached + 1, points + 1)
+    columns = np.broadcast_to(np.arange(cells), rows.shape)
+    shape = points if periodic else points + 2, cells
+    return sparse.csr_array((shares.ravel(), (rows.ravel(), columns.ravel())), shape)
+
+
+def _resampled(values: Array, matrices: list[Any]) -> Array:
+    for matrix in matrices:  # each turn moves the axis that it has done to the back
+        flat = matrix @ values.reshape(len(values), -1)
+        values = np.moveaxis(flat.reshape(-1, *values.shape[1:]), 0, -1)
+    return values
+
+
+class CellGravity:
+    """A `ParticleMesh` with the cells of a grid of `shape`, which fills its box, as more sources."""
+
+    def __init__(self, solver: ParticleMesh, shape: Shape) -> None:
+        self.shape, self._solver = shape, solver._centred()
+        self._volume = math.prod(solver.box) / math.prod(shape)
+        self._first, self._points, self._weights = self._solver._margin, solver.shape, []
+        if shape != solver.shape:
+            self._weights = [
+                _overlaps(*sizes, solver.periodic) for sizes in zip(shape, solver.shape)
+            ]
+            self._points = tuple(matrix.shape[0] for matrix in self._weights)
+            self._first -= not solver.periodic
+        self._region = tuple(slice(self._first, self._first + size) for size in self._points)
+
+    def field(
+        self, positions: Array, masses: Array, density: CellField, wanted: Wanted
+    ) -> tuple[Array, CellField]:
+        """Either the accelerations or the potentials: of the particles, and of the cells.
+
+        The density's values should be near one at most. They are overwritten.
+        """
+        solver, real = self._solver, np.result_type(positions, density.values).type
+        sources = solver._sources(positions, masses)
+        # A power of two, so that its choice changes no bit.
+        mass = 2.0 ** round(math.log2(max(density.unit * self._volume, masses.max(initial=0))))
+        cells = density.values[0].astype(real, copy=False)
+        cells *= density.unit * self._volume / mass
+        with solver._mesh_of(sources, masses, mass, real) as poisson:
+            poisson.values[self._region] += _resampled(cells, self._weights)
+            poisson.solve()
+            of_particles = solver._read(poisson, mass, sources, wanted, positions.dtype.type)
+            unit, spacing = solver._potential_unit(poisson, mass), min(solver._cell)
+            if wanted[0]:
+                values, unit = np.empty((3, *self._points), real), -unit / (12 * spacing)
+                mesh = *flat_view(poisson.values), poisson.values.shape
+                scales, lines = np.divide(spacing, solver._cell), math.prod(self._points[:2])
+                _differentiate(lines, 1e-9 * values.size, mesh, self._first, scales, values)
+            else:
+                values = poisson.values[self._region][None].copy()
+        if self._weights:
+            values = np.stack([_resampled(part, [m.T for m in self._weights]) for part in values])
+        return of_particles[wanted[1]], CellField(values, unit)

@@ -1,0 +1,174 @@
+"""Loops that give a chunk of a strip its states on faces, with `halo` more cells at each end."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from fastphys._core.jit import jitable, subroutine
+from fastphys._core.memory import Pointer, load, pointer, store
+from fastphys._core.simd import Lanes, fma, like, maximum, product, select, sqrt
+from fastphys.hydro._layout import (
+    DENSITY,
+    FIRST_ORDER,
+    PRESSURE,
+    VELOCITY,
+    Scheme,
+    Strip,
+    Sweep,
+    row,
+)
+from fastphys.hydro.reconstruction import Rises, half_slope, half_step, weno
+
+_LEAST = 1e-3  # of its cell's density and pressure that a face keeps
+_JUMP = 4.0  # the contrast in roughness at which a cell is no longer smooth
+
+
+@cache
+def rises_loader(width: int) -> Callable[[Pointer, int, int], Rises]:
+    """``rises(values, index, spacing)``, across the five cells around `index`."""
+
+    @jitable
+    def rises(values: Pointer, i: int, spacing: int) -> Rises:
+        a, b = load(values, i - 2 * spacing, width), load(values, i - spacing, width)
+        c = load(values, i, width)
+        d, e = load(values, i + spacing, width), load(values, i + 2 * spacing, width)
+        return b - a, c - b, d - c, e - d
+
+    return rises
+
+
+@jitable
+def _scaled(rises: Rises, x: Lanes) -> Rises:
+    a, b, c, d = rises
+    return product(a, x), product(b, x), product(c, x), product(d, x)
+
+
+@jitable
+def _plus(first: Rises, sign: float, second: Rises) -> Rises:
+    (a, b, c, d), (e, f, g, h) = first, second
+    return fma(e, sign, a), fma(f, sign, b), fma(g, sign, c), fma(h, sign, d)
+
+
+@cache
+def _face_writer(scheme: Scheme) -> Callable[..., None]:
+    pitch, (low, high, *_) = scheme.pitch, scheme.work_rows
+
+    @jitable
+    def write(work: Pointer, variable: int, centre: Lanes, at_low: Lanes, at_high: Lanes) -> None:
+        if variable < VELOCITY:
+            at_low, at_high = maximum(at_low, centre * _LEAST), maximum(at_high, centre * _LEAST)
+        store(work, low + variable * pitch, at_low)
+        store(work, high + variable * pitch, at_high)
+
+    return write
+
+
+def _linear_faces(scheme: Scheme) -> Callable[..., None]:
+    width, fields, write = scheme.width, scheme.fields, _face_writer(scheme)
+
+    @jitable
+    def limited(strip: Strip, variable: int, i: int) -> tuple[Lanes, Lanes]:
+        values = row(strip, variable)
+        centre = load(values, i, width)
+        behind, ahead = (
+            load(values, i - strip.spacing, width),
+            load(values, i + strip.spacing, width),
+        )
+        return centre, half_slope(centre - behind, ahead - centre)
+
+    @subroutine
+    def linear_faces(strip: Strip, sweep: Sweep, work: Pointer) -> None:
+        for j in range(0, strip.count + 2 * strip.spacing, width):
+            i, out = j - strip.spacing, pointer(work, j)
+            (rho, d_rho), (p, d_p) = limited(strip, DENSITY, i), limited(strip, PRESSURE, i)
+            u, d_u = limited(strip, VELOCITY, i)
+            ratio, gamma = like(u, sweep.ratio), like(u, sweep.gamma)
+            mid = half_step((rho, u, p), (d_rho, d_u, d_p), ratio, gamma)
+            write(out, DENSITY, rho, mid[0] - d_rho, mid[0] + d_rho)
+            write(out, VELOCITY, u, mid[1] - d_u, mid[1] + d_u)
+            write(out, PRESSURE, p, mid[2] - d_p, mid[2] + d_p)
+            for variable in range(VELOCITY + 1, fields):
+                v, d_v = limited(strip, variable, i)
+                v = fma(-ratio * u, d_v, v)
+                write(out, variable, v, v - d_v, v + d_v)
+
+    return linear_faces
+
+
+def _weno_faces(scheme: Scheme) -> Callable[..., None]:
+    width, fields, halo, jumps = scheme.width, scheme.fields, scheme.halo, scheme.work_rows[4]
+    write, rises = _face_writer(scheme), rises_loader(width)
+
+    @subroutine
+    def weno_faces(strip: Strip, sweep: Sweep, work: Pointer) -> None:
+        """Each wave is interpolated by itself, in units of the cell's own state."""
+        step = strip.spacing
+        for j in range(0, strip.count + 2 * halo * step, width):
+            i, out = j - halo * step, pointer(work, j)
+            rho, p = load(row(strip, DENSITY), i, width), load(row(strip, PRESSURE), i, width)
+            u, stiffness = load(row(strip, VELOCITY), i, width), p * sweep.gamma
+            per_rho, per_stiffness = 1 / rho, 1 / stiffness
+            per_c = sqrt(rho * per_stiffness)
+            c = per_c * stiffness * per_rho
+            squeeze = _scaled(rises(row(strip, PRESSURE), i, step), per_stiffness)
+            push = _scaled(rises(row(strip, VELOCITY), i, step), per_c)
+            ahead, back = weno(_plus(squeeze, 1, push)), weno(_plus(squeeze, -1, push))
+            entropy = weno(
+                _plus(_scaled(rises(row(strip, DENSITY), i, step), per_rho), -1, squeeze)
+            )
+            low, high = product(ahead[0] + back[0], 0.5), product(ahead[1] + back[1], 0.5)
+            write(out, PRESSURE, p, fma(stiffness, low, p), fma(stiffness, high, p))
+            low, high = low + entropy[0], high + entropy[1]
+            write(out, DENSITY, rho, fma(rho, low, rho), fma(rho, high, rho))
+            low, high = ahead[0] - back[0], ahead[1] - back[1]
+            write(out, VELOCITY, u, fma(c * 0.5, low, u), fma(c * 0.5, high, u))
+            spread, least = ahead[2] + back[2] + entropy[2], ahead[3] + back[3] + entropy[3]
+            for variable in range(VELOCITY + 1, fields):
+                v = load(row(strip, variable), i, width)
+                shear = weno(_scaled(rises(row(strip, variable), i, step), per_c))
+                write(out, variable, v, fma(c, shear[0], v), fma(c, shear[1], v))
+                spread, least = spread + shear[2], least + shear[3]
+            store(out, jumps, select(spread > least * _JUMP, like(u, 1), 0))
+
+    return weno_faces
+
+
+@cache
+def face_loops(scheme: Scheme) -> tuple[Callable[..., None], ...]:
+    """``reconstruct``, ``flatten`` and ``mirror_at_walls``."""
+    width, fields, halo, pitch = scheme.width, scheme.fields, scheme.halo, scheme.pitch
+    low, high, _, _, jumps, _ = scheme.work_rows
+
+    @subroutine
+    def flatten(strip: Strip, work: Pointer) -> None:
+        """Make both sides of each face of a `FIRST_ORDER` cell first-order."""
+        step, marks = strip.spacing, row(strip, FIRST_ORDER)
+        for j in range(0, strip.count + 2 * halo * step, width):
+            i = j - halo * step
+            marked = load(marks, i, width)
+            for start, neighbour in ((low, i - step), (high, i + step)):
+                flat = marked + load(marks, neighbour, width) > 0
+                for variable in range(fields):
+                    at, centre = start + variable * pitch + j, load(row(strip, variable), i, width)
+                    store(work, at, select(flat, centre, load(work, at, width)))
+            store(work, jumps + j, maximum(load(work, jumps + j, width), marked))
+
+    @subroutine
+    def mirror_at_walls(strip: Strip, first: int, total: int, walls: Any, work: Pointer) -> None:
+        """Ghosts that continue an atmosphere's slope are no mirror image, and would leak mass."""
+        step = strip.spacing
+        for side in range(2):
+            wall, outward = halo * step + side * total - first, 2 * side - 1
+            for layer in range(halo if walls[side] else 0):
+                ghost = wall + (layer if side else -1 - layer) * step
+                inside = ghost - outward * (2 * layer + 1) * step
+                for lane in range(step if ghost < strip.count + 2 * halo * step else 0):
+                    if ghost < 0:
+                        break
+                    work[jumps + ghost + lane] = 1
+                    for variable in range(fields):
+                        sign, at = -1 if variable == VELOCITY else 1, variable * pitch + lane
+                        work[low + at + ghost] = sign * work[high + at + inside]
+                        work[high + at + ghost] = sign * work[low + at + inside]
+
+    return (_weno_faces if scheme.weno else _linear_faces)(scheme), flatten, mirror_at_walls

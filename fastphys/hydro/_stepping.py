@@ -1,0 +1,77 @@
+"""Python's side of the compiled loop over steps."""
+
+import math
+from functools import cached_property
+from typing import Any
+from weakref import WeakSet
+
+import numpy as np
+
+from fastphys._core.errors import StepError
+from fastphys._core.threads import BATCH_SECONDS, share_count, with_team
+from fastphys.hydro._driver import FINDINGS, driver
+from fastphys.hydro._plans import IDLE, plan
+from fastphys.hydro._store import Store
+
+_SECONDS_A_BLOCK = {False: 7e-8, True: 2e-7}  # in a sweep, by whether it is WENO
+_ANY_NUMBER = 2**62
+
+
+class Engine:
+    """Steps the gas in a store. Several `Gas`es may own one, until one of them is to change."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self.status = store, store.status
+        self.owners: WeakSet[Any] = WeakSet()
+        self._equipment: tuple[int, tuple[Any, ...]] = 0, ()
+
+    @cached_property
+    def _costs(self) -> tuple[Any, float, int]:
+        """The kernel, the seconds of a sweep, and the blocks that make a batch on one thread."""
+        store = self._store
+        each = _SECONDS_A_BLOCK[store.scheme.weno] * store.variables / store.scheme.fields
+        is_divisible = store.axes[2]["bundles"] > 1
+        seconds = each * len(store.arrays[1]) * is_divisible
+        return driver(store.scheme), 4 * seconds, int(BATCH_SECONDS / each)
+
+    def _drive(self, until: float, last_step: int) -> bool:
+        (drive, seconds, budget), store = self._costs, self._store
+        shares = share_count(seconds)
+        if self._equipment[0] != shares:
+            scratch = np.ones(
+                (shares, (store.scratch_lines + 1) * store.scheme.width), store.scheme.real
+            )
+            tasks = plan(store.axes, store.scheme.weno, shares)
+            self._equipment = shares, (store.arrays, tasks, scratch, np.zeros((shares, FINDINGS)))
+        return with_team(drive, shares, *self._equipment[1], until, last_step, budget * shares)
+
+    def settled(self) -> Store:
+        """The store, once any step under way is finished."""
+        status = self.status
+        while status["row"] != IDLE and not status["hopeless"]:
+            self._drive(math.inf, 0)
+        if status["hopeless"]:
+            cell = self._store.cell_at(int(status["hopeless"]) - 1)
+            raise StepError(
+                f"the step from time {status['time']} failed in cell {cell}, whose density and "
+                f"pressure could not be kept positive and finite in {self._store.scheme.real.__name__}"
+            )
+        return self._store
+
+    @property
+    def stable_step(self) -> float:
+        """The step that the gas would choose."""
+        return float(self.status["courant"] / self.status["rate"])
+
+    def step(self, dt: float, end: float) -> None:
+        """One step of `dt`, after which the time is `end`."""
+        status = self.status
+        status["dt"], status["end"], status["row"] = dt, end, 0
+        self.settled()
+
+    def run(self, until: float, briefly: bool = False) -> bool:
+        """Take chosen steps to `until`, or for a moment; False if they collapse before that."""
+        while not (stopped := self._drive(until, _ANY_NUMBER)) and not briefly:
+            pass
+        self.settled()
+        return not stopped or bool(self.status["time"] == until)

@@ -1,0 +1,212 @@
+"""The memory of a gas, and the way in and out of it."""
+
+import copy
+import math
+from typing import Any, Self
+
+import numpy as np
+
+from fastphys._core.inputs import Array, Real, Shape, aligned_empty, as_input, require_memory
+from fastphys._core.threads import thread_count
+from fastphys.hydro._bundles import DENSEST, MACH2, RATE, scratch_lines
+from fastphys.hydro._driver import FINDINGS, STATUS
+from fastphys.hydro._layout import AXIS, INFLOW, MARKS, VELOCITY, Scheme, slot
+from fastphys.hydro._plans import IDLE, courant_limit
+from fastphys.hydro._setup import Settings, Units
+from fastphys.hydro._transfer import ADD, GET, PUT, sum_pencils, survey_loop, transfer_loop
+from fastphys.hydro.boundaries import NAMES, Inflow
+from fastphys.hydro.euler import HYPERSONIC
+
+_SECONDS_A_NUMBER = 1e-9
+
+
+def _axis_order(shape: Shape, width: int) -> tuple[int, ...]:
+    """The grid's axes in memory. The last changes places with another if it is too short."""
+    waste = [(-(-size // width) + 1) * width / size for size in shape]
+    last = len(shape) - 1 if waste[-1] < 1.15 * min(waste) else int(np.argmin(waste))
+    return (*(axis for axis in range(len(shape)) if axis != last), last)
+
+
+def _geometry(sizes: Shape, width: int) -> tuple[Array, int]:
+    """The `AXIS` records of three axes, less their physics, and the number of blocks."""
+    (nx, ny, nz), blocks = sizes, -(-sizes[2] // width)
+    # Strides of a large power of two would crowd a bundle into a few of the cache's sets.
+    line = blocks + (blocks % 16 == 0)
+    plane = ny * line | 1
+    axes = np.zeros(3, AXIS)
+    axes["length"], axes["blocks"], axes["stride"] = sizes, (nx, ny, blocks), (plane, line, 1)
+    axes["bundles"], axes["inner"] = (ny * blocks, nx * blocks, nx * ny), (blocks, blocks, ny)
+    axes["inner_stride"], axes["outer_stride"] = (1, 1, line), (line, plane, plane)
+    return axes, nx * plane
+
+
+def require_room(shape: Shape, variables: int, real: Real, reconstruction: str) -> None:
+    copies = 3 if reconstruction == "weno5" else 1
+    size = 1.03 * copies * variables * math.prod(shape) * np.dtype(real).itemsize
+    require_memory(size, f"a gas of shape {shape}")
+
+
+class Store:
+    """Cells in blocks, with the records that describe them. Variables and axes are the user's."""
+
+    def __init__(
+        self, shape: Shape, variables: int, real: Real, settings: Settings, units: Units
+    ) -> None:
+        self.shape, self.variables, self.settings, self.units = shape, variables, settings, units
+        self.scheme = scheme = Scheme(real, len(shape), settings.reconstruction == "weno5")
+        self._order = _axis_order(shape, scheme.width)
+        self._absent = 3 - len(shape)
+        sizes = (1,) * self._absent + tuple(shape[axis] for axis in self._order)
+        self.axes, blocks = _geometry(sizes, scheme.width)
+        cells = aligned_empty((3 if scheme.weno else 1, blocks, variables, scheme.width), real)
+        status = np.zeros(1, STATUS)
+        inflows = np.full((3, 2, variables), np.nan)
+        #: The fields of a `Grid`.
+        self.arrays = cells, np.zeros((blocks, MARKS), np.uint16), self.axes, inflows, status
+        self._describe_axes()
+        self._inflow_mach = 0.0
+        self._describe_inflows(inflows)
+        moving = np.count_nonzero(self.axes["per_cell"])
+        self.status["courant"] = settings.cfl * courant_limit(scheme.weno, moving)
+        self.status["gamma"], self.status["hll"] = settings.gamma, settings.riemann == "hll"
+        self.status["species"], self.status["row"] = variables - scheme.fields, IDLE
+        self.status["pitch"], self.scratch_lines = scratch_lines(scheme, self.axes, variables)
+        #: As of the last `survey`.
+        self.highest_density = 0.0
+
+    @property
+    def status(self) -> Any:
+        return self.arrays[-1][0]
+
+    @property
+    def cell(self) -> tuple[float, ...]:
+        return tuple(length / size for length, size in zip(self.settings.box, self.shape))
+
+    def _describe_axes(self) -> None:
+        for record, axis in zip(self.axes[self._absent :], self._order):
+            pair = self.settings.boundary[axis]
+            kinds = (INFLOW if isinstance(side, Inflow) else NAMES.index(side) for side in pair)
+            record["low"], record["high"] = kinds
+            is_still = self.shape[axis] == 1 and set(pair) <= {"periodic", "outflow"}
+            if not is_still or axis == self._order[-1]:
+                record["per_cell"] = self.units.speed / self.cell[axis]
+        self.status["per_cell"] = self.axes["per_cell"].max()
+
+    def _describe_inflows(self, table: Array) -> None:
+        ndim = len(self.shape)
+        for axis, side, inflow in self.settings.inflows:
+            velocity, component = inflow._velocity_at(axis, ndim), self._order.index(axis)
+            state = inflow.density, inflow.pressure, *(velocity[a] for a in self._order)
+            values = [
+                *(x / self.units.of(i, ndim) for i, x in enumerate(state)),
+                *(inflow.scalars or ()),
+            ]
+            in_strip = [values[slot(i, component, ndim)] for i in range(len(values))]
+            table[self._absent + component, side, : len(values)] = in_strip
+            c = math.sqrt(self.settings.gamma * values[1] / values[0])
+            speeds = np.abs(values[VELOCITY : VELOCITY + ndim])
+            rate = ((speeds + c) * self.axes["per_cell"][self._absent :]).max()
+            self.status["inflow_rate"] = max(self.status["inflow_rate"], rate)
+            self._inflow_mach = max(self._inflow_mach, math.hypot(*speeds) / c)
+
+    def _slot(self, variable: int) -> int:
+        is_velocity = VELOCITY <= variable < self.scheme.fields
+        return VELOCITY + self._order.index(variable - VELOCITY) if is_velocity else variable
+
+    def _transfer(self, action: int, variable: int, array: Array, scale: float) -> None:
+        """`array` is contiguous, and broadcasts to the grid."""
+        steps = [
+            step // array.itemsize * (size > 1) for size, step in zip(array.shape, array.strides)
+        ]
+        steps = steps or [0] * len(self.shape)
+        strides = (0,) * self._absent + tuple(steps[axis] for axis in self._order)
+        job = self.arrays, action, self._slot(variable), (array.reshape(-1), strides, scale)
+        transfer_loop(self.scheme.width)(self._pencils, self._seconds, *job)
+
+    @property
+    def _pencils(self) -> int:
+        return int(self.axes[2]["bundles"])
+
+    @property
+    def _seconds(self) -> float:
+        return _SECONDS_A_NUMBER * math.prod(self.shape)
+
+    def unit(self, variable: int) -> float:
+        return self.units.of(variable, len(self.shape))
+
+    def put(self, variable: int, values: Array, unit: float = 1.0) -> None:
+        """Set a variable to `values` times `unit`. A `survey` must follow."""
+        self._transfer(PUT, variable, as_input(values), unit / self.unit(variable))
+
+    def add(self, variable: int, values: Array, unit: float) -> None:
+        self._transfer(ADD, variable, as_input(values), unit / self.unit(variable))
+
+    def get(self, variable: int, out: Array, unit: float = 1.0) -> Array:
+        """Fill the contiguous `out` with a variable over `unit`."""
+        self._transfer(GET, variable, out, self.unit(variable) / unit)
+        return out
+
+    def survey(self) -> None:
+        """Take note of new values: the step that they allow, and whether they need dual energy."""
+        findings = np.zeros((thread_count(), FINDINGS))
+        survey_loop(self.scheme)(len(findings), 2 * self._seconds, self.arrays, findings)
+        highest = findings.max(axis=0)
+        self.status["rate"] = max(highest[RATE], self.status["inflow_rate"])
+        mach = max(math.sqrt(highest[MACH2]), self._inflow_mach)
+        self.status["dual_energy"] = mach > HYPERSONIC * 1.001  # not for Mach 20, rounded up
+        self.highest_density = float(highest[DENSEST]) * self.units.density
+
+    def sums(self) -> Array:
+        """Over the box: mass, energy, momenta and the masses of species."""
+        sums = np.zeros((self._pencils, self.variables))
+        sum_pencils(len(sums), self.variables * self._seconds, self.arrays, len(self.shape), sums)
+        totals = [sums[:, self._slot(i)].sum() for i in range(self.variables)]
+        units = [
+            self.unit(i) * (1 if i < VELOCITY else self.units.density) for i in range(len(totals))
+        ]
+        return np.multiply(totals, units) * math.prod(self.cell)
+
+    def _by_pencil(self, blocks: Array) -> Array:
+        """A view [x, y, block] of an array that has an entry for each block."""
+        shape = (*self.axes["length"][:2], self.axes["blocks"][2])
+        return np.lib.stride_tricks.as_strided(
+            blocks, shape, self.axes["stride"] * blocks.strides[0]
+        )
+
+    def shocks(self) -> Array:
+        """For each cell, a bit for each axis along which its last sweep found a shock."""
+        result = np.zeros(self.shape, np.uint8)
+        inside = result.transpose(self._order)
+        for component, axis in enumerate(self._order):
+            marks = self._by_pencil(self.arrays[1][:, component]).astype("<u2")
+            bits = np.unpackbits(marks[..., None].view(np.uint8), -1, self.scheme.width, "little")
+            inside |= bits.reshape(*inside.shape[:-1], -1)[..., : inside.shape[-1]] << axis
+        return result
+
+    def set_shocks(self, shocks: Array) -> None:
+        inside, width = shocks.transpose(self._order), self.scheme.width
+        padded = np.pad(inside, [(0, 0)] * (inside.ndim - 1) + [(0, -inside.shape[-1] % width)])
+        for component, axis in enumerate(self._order):
+            marks = self._by_pencil(self.arrays[1][:, component])
+            packed = np.packbits(padded >> axis & 1, -1, "little")
+            marks[...] = np.ascontiguousarray(packed).view(f"<u{width // 8}").reshape(marks.shape)
+
+    def cell_at(self, place: int) -> tuple[int, ...]:
+        """The index of the cell in lane ``place % width`` of block ``place // width``."""
+        block, lane = divmod(place, self.scheme.width)
+        x, block = divmod(block, int(self.axes["stride"][0]))
+        y, block = divmod(block, int(self.axes["stride"][1]))
+        inside = (x, y, block * self.scheme.width + lane)[self._absent :]
+        return tuple(inside[self._order.index(axis)] for axis in range(len(self.shape)))
+
+    def copy(self) -> Self:
+        twin, (cells, marks, axes, inflows, status) = copy.copy(self), self.arrays
+        twin.arrays = (
+            aligned_empty(cells.shape, cells.dtype),
+            marks.copy(),
+            axes,
+            inflows,
+            status.copy(),
+        )
+        twin.arrays[0][0] = cells[0]
+        return twin

@@ -1,0 +1,281 @@
+"""An ideal gas on a uniform grid."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastphys._core.errors import StepError
+from fastphys._core.inputs import (
+    Array,
+    Real,
+    Shape,
+    as_number,
+    narrowed,
+    read_only,
+    real_of,
+)
+from fastphys.hydro._layout import DENSITY, PRESSURE, VELOCITY
+from fastphys.hydro._setup import (
+    Settings,
+    Units,
+    as_fields,
+    as_grid,
+    as_settings,
+    as_variable,
+    check_and_choose_units,
+)
+from fastphys.hydro._stepping import Engine
+from fastphys.hydro._store import Store, require_room
+from fastphys.hydro.boundaries import Boundaries
+
+_FIELDS = "density", "velocity", "pressure", "scalars"
+
+
+class Totals(dict[str, Any]):
+    """Sums over the box, as keys and as attributes: `mass`, `momentum` (ndim,), `energy` (kinetic
+    plus thermal) and `scalars` (the mass of each species).
+    """
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
+class Gas:
+    """An ideal gas that obeys the Euler equations, on a grid of 1, 2 or 3 axes.
+
+    `density` gives the grid's shape and the dtype. `velocity` is (ndim, *grid), and `scalars` is
+    (n, *grid) of mass fractions; numbers stand for uniform fields. The input is copied. Cell i is
+    centred on ``(i + 0.5) * box / shape``.
+
+    `boundary` is ``"periodic"``, ``"outflow"``, ``"reflect"`` or an `Inflow`; or one for each axis,
+    each of which may be a (low, high) pair. `riemann` is ``"hllc"`` or ``"hll"``. `reconstruction`
+    is ``"plm"``, of second order, or ``"weno5"``, of at least fourth. `cfl` is the part of the
+    longest stable step that is taken, by default 0.8.
+    """
+
+    _engine: Engine
+
+    def __init__(
+        self,
+        density: ArrayLike,
+        velocity: Any,
+        pressure: ArrayLike,
+        *,
+        box: ArrayLike,
+        gamma: float = 5 / 3,
+        boundary: Any = "periodic",
+        scalars: Any = None,
+        riemann: str = "hllc",
+        reconstruction: str = "plm",
+        cfl: float | None = None,
+    ) -> None:
+        grid = as_grid(density)
+        fields = as_fields(grid.shape, grid, velocity, pressure, scalars)
+        species = len(fields) - VELOCITY - grid.ndim
+        settings = as_settings(
+            grid.ndim, species, box, gamma, boundary, riemann, reconstruction, cfl
+        )
+        self._own(Engine(_filled_store(grid.shape, fields, real_of(grid), settings)))
+
+    def _own(self, engine: Engine) -> Self:
+        engine.owners.add(self)
+        self._engine = engine
+        return self
+
+    def _to_change(self) -> Engine:
+        """The engine, made this gas's alone."""
+        engine, store = self._engine, self._engine.settled()
+        if len(engine.owners) > 1:
+            self._own(Engine(store.copy()))
+            engine.owners.discard(self)
+        return self._engine
+
+    def __copy__(self) -> Self:
+        return object.__new__(type(self))._own(self._engine)
+
+    def __deepcopy__(self, _: Any) -> Self:
+        return self.__copy__()
+
+    @property
+    def _store(self) -> Store:
+        return self._engine.settled()
+
+    def _read(self, variables: range) -> Array:
+        store, real = self._store, self._store.scheme.real
+        may_not_fit = any(not 2**-40 < store.unit(variable) < 2**40 for variable in variables)
+        values = np.empty((len(variables), *store.shape), np.float64 if may_not_fit else real)
+        for variable, out in zip(variables, values):
+            store.get(variable, out)
+        return read_only(narrowed(values, real) if values.dtype != real else values)
+
+    @property
+    def density(self) -> Array:
+        return self._read(range(DENSITY, DENSITY + 1))[0]
+
+    @property
+    def pressure(self) -> Array:
+        return self._read(range(PRESSURE, PRESSURE + 1))[0]
+
+    @property
+    def velocity(self) -> Array:
+        return self._read(range(VELOCITY, self._store.scheme.fields))
+
+    @property
+    def scalars(self) -> Array:
+        return self._read(range(self._store.scheme.fields, self._store.variables))
+
+    @property
+    def centers(self) -> tuple[Array, ...]:
+        """The coordinates of the cells' centres, as a 1-D array for each axis."""
+        return tuple(
+            read_only((np.arange(n) + 0.5) * side / n) for n, side in zip(self.shape, self.box)
+        )
+
+    @property
+    def time(self) -> float:
+        return float(self._store.status["time"])
+
+    @property
+    def shape(self) -> Shape:
+        return self._store.shape
+
+    @property
+    def box(self) -> tuple[float, ...]:
+        return self._store.settings.box
+
+    @property
+    def gamma(self) -> float:
+        return self._store.settings.gamma
+
+    @property
+    def boundary(self) -> Boundaries:
+        """The (low, high) pair of each axis."""
+        return self._store.settings.boundary
+
+    def totals(self) -> Totals:
+        """The mass, momentum, energy and masses of species in the box, summed in float64."""
+        sums, fields = self._store.sums(), self._store.scheme.fields
+        return Totals(
+            mass=float(sums[DENSITY]),
+            momentum=sums[VELOCITY:fields],
+            energy=float(sums[PRESSURE]),
+            scalars=sums[fields:],
+        )
+
+    def step(self, dt: float | None = None) -> float:
+        """Take one step, by default `cfl` of the longest stable one, and return its length."""
+        engine = self._to_change()
+        time, chosen = float(engine.status["time"]), engine.stable_step
+        if dt is None:
+            dt = chosen
+            if not time < time + dt < math.inf:
+                raise self._collapse(engine.stable_step)
+        elif (dt := _as_duration(dt, "dt")) > (limit := chosen / self._store.settings.cfl) * 1.0001:
+            raise ValueError(
+                f"dt is {dt}; expected at most {limit}, the longest step that is stable in cell "
+                f"{self._quickest_cell()} at time {time}: `advance` takes as many steps as it needs"
+            )
+        if dt:
+            engine.step(dt, time + dt)
+        return dt
+
+    def advance(self, duration: float) -> int:
+        """Take equal, stable steps that fill `duration` exactly, and return their number."""
+        engine, duration = self._to_change(), _as_duration(duration, "duration")
+        before = int(engine.status["steps"])
+        if not engine.run(float(engine.status["time"]) + duration):
+            raise self._collapse(engine.stable_step)
+        return int(engine.status["steps"]) - before
+
+    def _quickest_cell(self) -> tuple[int, ...]:
+        sound = np.sqrt(self.gamma * self.pressure.astype(np.float64) / self.density)
+        rates = np.max(
+            [(np.abs(v) + sound) / h for v, h in zip(self.velocity, self._store.cell)], 0
+        )
+        return tuple(map(int, np.unravel_index(rates.argmax(), rates.shape)))
+
+    def _collapse(self, longest: float) -> StepError:
+        return StepError(
+            f"the time step collapsed at time {self.time}: {longest:.3g} is lost in the rounding "
+            f"of the run's times, and the quickest cell is {self._quickest_cell()}"
+        )
+
+    def replace(self, **fields: Any) -> Self:
+        """A copy with a new `density`, `velocity`, `pressure` or `scalars`, at the same time."""
+        if unknown := fields.keys() - _FIELDS:
+            raise TypeError(f"no field is called {min(unknown)!r}; expected {', '.join(_FIELDS)}")
+        old = self._store
+        values = [fields[name] if name in fields else getattr(self, name) for name in _FIELDS]
+        variables = as_fields(old.shape, *values)
+        species = len(variables) - old.scheme.fields
+        settings = as_settings(len(old.shape), species, *old.settings)
+        store = _filled_store(old.shape, variables, old.scheme.real, settings)
+        store.arrays[1][...] = old.arrays[1]
+        kept = "time", "parity", *(() if fields.keys() - {"scalars"} else ("dual_energy",))
+        for name in kept:
+            store.status[name] = old.status[name]
+        return object.__new__(type(self))._own(Engine(store))
+
+    def _facts(self) -> dict[str, Any]:
+        """All of the exact state that is not an array."""
+        store = self._store
+        progress = {name: store.status[name].item() for name in ("time", "parity", "dual_energy")}
+        return {"settings": store.settings._asdict(), "units": store.units, "status": progress}
+
+    def _exact_variables(self) -> Iterator[Array]:
+        """The variables as they are kept, in the units of `_facts`."""
+        store = self._store
+        for variable in range(store.variables):
+            yield store.get(
+                variable, np.empty(store.shape, store.scheme.real), store.unit(variable)
+            )
+
+    @classmethod
+    def _restored(cls, facts: dict[str, Any], variables: Sequence[Any], shocks: Array) -> Self:
+        """The gas of an exact state. Each variable is read, by ``[...]``, only when it is needed."""
+        shape, real = shocks.shape, real_of(variables[0])
+        species = len(variables) - VELOCITY - len(shape)
+        settings = as_settings(len(shape), species, **facts["settings"])
+        require_room(shape, len(variables), real, settings.reconstruction)
+        store = Store(shape, len(variables), real, settings, Units(*facts["units"]))
+        for variable, values in enumerate(variables):
+            field = as_variable(values[...].reshape(shape), variable, shape)
+            store.put(variable, field, store.unit(variable))
+        store.set_shocks(shocks)
+        store.survey()
+        for name in "time", "parity", "dual_energy":
+            store.status[name] = facts["status"][name]
+        return object.__new__(cls)._own(Engine(store))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._restored, (self._facts(), list(self._exact_variables()), self._store.shocks())
+
+    def __repr__(self) -> str:
+        store = self._engine._store
+        grid = " x ".join(map(str, store.shape))
+        return (
+            f"<Gas: {grid} cells in {store.scheme.real.__name__} at time {store.status['time']:g}>"
+        )
+
+
+def _filled_store(shape: Shape, fields: list[Array], real: Real, settings: Settings) -> Store:
+    require_room(shape, len(fields), real, settings.reconstruction)
+    store = Store(
+        shape, len(fields), real, settings, check_and_choose_units(fields, settings, real)
+    )
+    for variable, values in enumerate(fields):
+        store.put(variable, values)
+    store.survey()
+    return store
+
+
+def _as_duration(value: float, name: str) -> float:
+    duration = value if type(value) is float and value < math.inf else as_number(value, name)
+    if duration < 0:
+        raise ValueError(f"{name} is {duration}; expected zero or more: gas can't run backwards")
+    return duration

@@ -1,0 +1,216 @@
+"""One step of gas, and of any particles with it: kick, flow and drift, kick."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from fastphys._core.errors import StepError
+from fastphys._core.inputs import Array, as_input
+from fastphys.gravity import ParticleMesh
+from fastphys.gravity._cells import CellField, CellGravity
+from fastphys.gravity.solver import Wanted
+from fastphys.hydro import Gas
+from fastphys.hydro._driver import even_step
+from fastphys.hydro._layout import DENSITY, VELOCITY
+from fastphys.simulation.schedule import Schedule, after_step, equal_step
+from fastphys.simulation.stepper import FEWEST_STEPS, Physics, State, Stepper, advanced
+
+#: Larger gas has no copy to fall back on, which would cost a fifth of a step.
+MOST_CELLS_TO_COPY = 2**18
+_FALL_A_STEP = 0.4  # of sqrt(cell / a); a kick then adds 0.08 to the Courant number
+_RADIANS_A_STEP = 0.2  # of the densest cell's frequency, sqrt(4π G rho)
+
+
+def require_fit(gas: Any, physics: Physics) -> None:
+    """Refuse gas that this physics can't move."""
+    gravity = physics.gravity
+    if not isinstance(gas, Gas):
+        raise TypeError(
+            f"gas is a {type(gas).__name__}; expected a Gas (a solver goes in gravity=)"
+        )
+    if physics.integrator != "leapfrog":
+        raise ValueError(
+            f"integrator is {physics.integrator!r}, which has a stage that runs backwards; "
+            "expected 'leapfrog' with gas"
+        )
+    if physics.cosmology is not None:
+        raise ValueError("cosmology is given with gas; an expanding box takes only particles")
+    if gravity is not None and not isinstance(gravity, ParticleMesh):
+        raise TypeError(f"gravity is a {type(gravity).__name__}; expected a ParticleMesh with gas")
+    if gravity is not None and len(gas.shape) != 3:
+        raise ValueError(
+            f"gas has shape {gas.shape}, and gravity a 3-D box; expected three axes, "
+            "of which some may have one cell"
+        )
+    if gravity is not None and not np.allclose(gas.box, gravity.box, rtol=1e-7, atol=0):
+        raise ValueError(f"gas has box {gas.box}, and gravity {gravity.box}; expected the same box")
+
+
+class GasStepper(Stepper):
+    """Changes the state's gas in place."""
+
+    def __init__(self, physics: Physics) -> None:
+        super().__init__(physics)
+        self._gas: Gas
+        #: The cells' accelerations, valid while those of the particles are known.
+        self._pulls: list[CellField] = []
+        self._mesh: CellGravity | None = None
+        self._points: tuple[Any, Array] | None = None
+
+    @property
+    def _has_forces(self) -> bool:
+        return self.physics.gravity is not None or self.physics.external is not None
+
+    def _centres(self, gas: Gas) -> Array:
+        """(N, 3), with zeros along axes that the grid lacks."""
+        if self._points is None or self._points[0] != (gas.shape, gas.box):
+            points = np.zeros((*gas.shape, 3))
+            for axis, centres in enumerate(np.meshgrid(*gas.centers, indexing="ij", sparse=True)):
+                points[..., axis] = centres
+            self._points = (gas.shape, gas.box), points.reshape(-1, 3)
+        return self._points[1]
+
+    def _mesh_field(self, gas: Gas, positions: Array, masses: Array, wanted: Wanted) -> Any:
+        assert isinstance(self.physics.gravity, ParticleMesh)
+        if self._mesh is None or self._mesh.shape != gas.shape:
+            self._mesh = CellGravity(self.physics.gravity, gas.shape)
+        store = gas._store
+        unit = 2.0 ** round(math.log2(store.highest_density))
+        density = store.get(DENSITY, np.empty(gas.shape, store.scheme.real), unit)
+        if not len(positions):
+            positions = positions.astype(density.dtype)
+        return self._mesh.field(positions, masses, CellField(density[None], unit), wanted)
+
+    def _gravity(self, positions: Array, masses: Array) -> Array:
+        acceleration, pull = self._mesh_field(self._gas, positions, masses, (True, False))
+        self._pulls.append(pull)
+        return acceleration if len(positions) else np.empty_like(positions)
+
+    def _acceleration(self, positions: Array, masses: Array, time: float) -> Array:
+        self._pulls, shape = [], self._gas.shape
+        if self.physics.external is not None:
+            pull = as_input(self._external(self._centres(self._gas), time).T[: len(shape)])
+            if not np.isfinite(pull).all():
+                cell = np.unravel_index(np.isfinite(pull).all(axis=0).argmin(), shape)
+                raise StepError(
+                    f"the step to time {time} failed: the external acceleration of cell "
+                    f"{tuple(map(int, cell))} is not finite"
+                )
+            self._pulls.append(CellField(pull.reshape(-1, *shape), 1.0))
+        return super()._acceleration(positions, masses, time)
+
+    def _starting_acceleration(self, state: State) -> Array:
+        assert state.gas is not None
+        self._gas = state.gas
+        return super()._starting_acceleration(state)
+
+    def plan(self, state: State) -> tuple[float, float]:
+        """As for particles, but an equal step that is too long for the gas is cut into several."""
+        schedule, gas = state.schedule, state.gas
+        assert schedule is not None and gas is not None
+        self._starting_acceleration(state)
+        longest, end = min(gas._engine.stable_step, self._fall_step()), schedule.until
+        if schedule.total:
+            dt, end = equal_step(schedule)
+            if end - state.time <= longest:
+                return min(dt, end - state.time), end
+        elif rate := self._rate(state, schedule)[0] + self._gas_rate(schedule):
+            longest = min(longest, rate**-0.5)
+        dt, end = even_step(state.time, end, longest, int(gas._engine.status["parity"]))
+        if dt == 0:
+            raise gas._collapse(longest)
+        return dt, end
+
+    def _fall_step(self) -> float:
+        rates = np.zeros(len(self._gas.shape))
+        for values, unit in self._pulls:
+            parts = values.reshape(len(values), -1)
+            rates += np.maximum(parts.max(axis=1), -parts.min(axis=1), dtype=float) * abs(unit)
+        rate = (rates / self._gas._store.cell).max()
+        return _FALL_A_STEP / math.sqrt(rate) if rate else math.inf
+
+    def _gas_rate(self, schedule: Schedule) -> float:
+        rate, gravity = 0.0, self.physics.gravity
+        if isinstance(gravity, ParticleMesh):
+            rate += 4 * math.pi * gravity.G * self._gas._store.highest_density / _RADIANS_A_STEP**2
+        if self.physics.external is not None:
+            rate += (FEWEST_STEPS / (schedule.until - schedule.start)) ** 2
+        return rate
+
+    def _kick(self, dt: float) -> None:
+        store = self._gas._store
+        for values, unit in self._pulls:
+            for axis, part in enumerate(values):
+                store.add(VELOCITY + axis, part, unit * dt)
+        if self._pulls:
+            store.survey()
+
+    def _after(self, schedule: Schedule, dt: float, end: float) -> Schedule:
+        is_short = schedule.total and end != equal_step(schedule)[1]
+        return schedule if is_short else after_step(schedule, dt)
+
+    @contextmanager
+    def _changing(self, gas: Gas) -> Iterator[Any]:
+        """The gas's engine. If the block fails, small gas is put back as it was."""
+        engine = gas._to_change()
+        spare = gas._store.copy() if can_undo(gas) else None
+        engine.status["under_gravity"] = self._has_forces
+        try:
+            yield engine
+        except BaseException:
+            self.forget()
+            if spare is not None:
+                gas._own(type(engine)(spare))
+            raise
+        finally:
+            engine.status["under_gravity"] = False
+
+    def take(self, state: State, dt: float, end: float, in_place: bool) -> State:
+        self._starting_acceleration(state)
+        with self._changing(self._gas) as engine:
+            self._kick(dt / 2)
+            engine.step(dt, end)
+            following = super().take(state, dt, end, in_place)
+            self._kick(dt / 2)
+        return following
+
+    def can_flow(self, state: State) -> bool:
+        """Whether `flow` applies: to gas by itself, that chooses its steps."""
+        is_alone = not (self._has_forces or len(state.particles))
+        return is_alone and state.schedule is not None and not state.schedule.total
+
+    def flow(self, state: State) -> State:
+        """A tenth of a second's worth of the steps that `take` would take, in one compiled call."""
+        gas, schedule, none = state.gas, state.schedule, state.particles._positions
+        assert gas is not None and schedule is not None
+        with self._changing(gas) as engine:
+            if not engine.run(schedule.until, briefly=True):
+                raise gas._collapse(engine.stable_step)
+        return advanced(state, none, none, gas.time, float(engine.status["dt"]), schedule)
+
+    def energy(self, state: State) -> float:
+        gas, particles = state.gas, state.particles
+        assert gas is not None
+        total, volume = gas.totals().energy + super().energy(state), math.prod(gas._store.cell)
+        if self.physics.external is not None:
+            depths = self._external_potential(self._centres(gas), state.time)
+            total += volume * np.multiply(gas.density.ravel(), depths, dtype=np.float64).sum()
+        return float(total)
+
+    def _binding_energy(self, state: State) -> float:
+        gas, particles = state.gas, state.particles
+        assert gas is not None
+        depths, cells = self._mesh_field(
+            gas, particles._positions, particles._masses, (False, True)
+        )
+        of_gas = np.multiply(gas.density, cells.values[0], dtype=np.float64).sum() * cells.unit
+        of_particles = np.multiply(particles.masses, depths, dtype=np.float64).sum()
+        return float(of_gas * math.prod(gas._store.cell) + of_particles) / 2
+
+
+def can_undo(gas: Gas) -> bool:
+    """Whether a step that fails leaves this gas as it was."""
+    return math.prod(gas.shape) <= MOST_CELLS_TO_COPY

@@ -1,0 +1,79 @@
+"""Gas in a file: a grid in yt's Gridded Data Format, and its exact state."""
+
+import dataclasses
+import json
+import uuid
+from typing import Any
+
+import numpy as np
+
+from fastphys.hydro import Gas, Inflow
+from fastphys.simulation.hdf5 import OWN_GROUP
+
+_BOUNDARY_CODES = {"periodic": 0, "reflect": 1}  # and 2 for an open side
+
+
+def _names(ndim: int, variables: int) -> list[str]:
+    names = ["density", "pressure", *(f"velocity_{axis}" for axis in "xyz"[:ndim])]
+    return names + [f"scalar_{i}" for i in range(variables - len(names))]
+
+
+def _unit(name: str) -> str:
+    units = {"density": "g/cm**3", "pressure": "erg/cm**3", "velocity": "cm/s", "scalar": "1"}
+    return units[name.partition("_")[0]]
+
+
+def write_gas(file: Any, gas: Gas) -> None:
+    store, absent = gas._store, 3 - len(gas.shape)
+    shape = gas.shape + (1,) * absent
+    own, grid = file[OWN_GROUP].create_group("gas"), file.create_group("data/grid_0000000000")
+    own.attrs["state"] = json.dumps(gas._facts(), default=dataclasses.asdict)
+    own.create_dataset("shocks", data=store.shocks(), compression="gzip", compression_opts=1)
+    names = _names(len(gas.shape), store.variables)
+    for variable, (name, exact) in enumerate(zip(names, gas._exact_variables())):
+        own[name] = exact.reshape(shape)
+        if store.unit(variable) == 1:
+            grid[name] = own[name]  # a link, which takes no room
+        else:
+            grid[name] = gas._read(range(variable, variable + 1)).reshape(shape)
+        description = file.create_group(f"field_types/{name}").attrs
+        description.update(field_name=name, field_units=np.bytes_(_unit(name)), staggering=0)
+    _describe_grid(file, gas, absent)
+
+
+def _describe_grid(file: Any, gas: Gas, absent: int) -> None:
+    shape, sides = gas.shape + (1,) * absent, [side for pair in gas.boundary for side in pair]
+    file.create_group("gridded_data_format").attrs.update(
+        data_software="fastphys", format_version=1.0
+    )
+    file.create_group("simulation_parameters").attrs.update(
+        dimensionality=len(gas.shape),
+        domain_dimensions=shape,
+        domain_left_edge=np.zeros(3),
+        domain_right_edge=gas.box + (1.0,) * absent,
+        boundary_conditions=[_BOUNDARY_CODES.get(str(side), 2) for side in sides] + [0, 0] * absent,
+        current_time=gas.time,
+        cosmological_simulation=0,
+        field_ordering=0,
+        num_ghost_zones=0,
+        refine_by=2,
+        unique_identifier=uuid.uuid4().hex,
+    )
+    file.create_group("particle_types")
+    file.update(
+        grid_dimensions=[shape],
+        grid_left_index=[[0, 0, 0]],
+        grid_level=[0],
+        grid_parent_id=[-1],
+        grid_particle_count=[[0]],
+    )
+
+
+def read_gas(own: Any) -> Gas:
+    """From the group of the exact state."""
+    facts, shocks = json.loads(own.attrs["state"]), own["shocks"][()]
+    facts["settings"]["boundary"] = [
+        [side if isinstance(side, str) else Inflow(**side) for side in pair]
+        for pair in facts["settings"]["boundary"]
+    ]
+    return Gas._restored(facts, [own[name] for name in _names(shocks.ndim, len(own) - 1)], shocks)
