@@ -10,14 +10,17 @@ import fastphys as fp
 def race(benchmark):
     """Time one contender on one case. The report compares the contenders of each case."""
 
-    def run(table, case, contender, call, *, target=None, seconds=0.7, **facts):
+    def run(table, case, contender, call, *, target=None, once=False, **facts):
+        """A slow `call` that is warm already is made `once`, and its result returned."""
         benchmark.group = f"{table}: {case}"
         benchmark.extra_info.update(table=table, case=case, contender=contender, target=target)
         benchmark.extra_info.update(facts)
+        if once:
+            return benchmark.pedantic(call, rounds=1)
         call()  # compiles, and fills caches
         began = time.perf_counter()
         call()
-        rounds = int(np.clip(seconds / (time.perf_counter() - began), 4, 20_000))
+        rounds = int(np.clip(0.7 / (time.perf_counter() - began), 4, 20_000))
         benchmark.pedantic(call, rounds=rounds)
 
     return run

@@ -1,6 +1,6 @@
 """Run the benchmarks, and write the tables and plots of docs/performance.md.
 
-``python -m bench.report`` takes about ten minutes; ``--reuse`` redraws from the last results.
+``python -m bench.report`` takes about fifteen minutes; ``--reuse`` redraws from the last results.
 """
 
 import json
@@ -29,6 +29,8 @@ PACKAGES = (
     "rebound",
     "pysco-nbody",
     "abacusutils",
+    "astronomix",
+    "jax",
 )
 
 
@@ -60,6 +62,14 @@ def ratio_table(cases):
         theirs = f"{duration(peer['seconds'])} ({peer['contender']})"
         rows.append([case, duration(ours["seconds"]), theirs, f"**{ratio:.2f}×**", verdict])
     return markdown(["case", "fastphys", "quickest peer", "ratio", "target"], rows)
+
+
+def rate_table(cases):
+    rows = [
+        [case, *(f"{run['updates'] / run['seconds'] / 1e6:.3g}" for run in runs)]
+        for case, runs in cases.items()
+    ]
+    return markdown(["cells", "float64", "float32"], rows)
 
 
 def scaling(cases, axes):
@@ -120,6 +130,7 @@ def main():
     figure = Figure(figsize=(10, 4), layout="constrained")
     left, right = figure.subplots(1, 2)
     sections = {"scaling": scaling(tables.pop("scaling"), left), "machine": machine(results)}
+    sections["rates"] = rate_table(tables.pop("rates"))
     draw_pair_rates(tables["direct"], right)
     figure.savefig(PLOT, dpi=100)
     sections |= {name: ratio_table(cases) for name, cases in tables.items()}

@@ -25,6 +25,12 @@ def short_run(positions):
     return simulation.particles.positions
 
 
+def short_flow(density):
+    gas = fp.hydro.Gas(density, 1, 50, box=1)
+    gas.advance(0.002)
+    return gas.density
+
+
 #: The call, its main array, and that argument's name.
 OPERATIONS = {
     "direct": (lambda x: Direct().acceleration(x, 1), POINTS, "positions"),
@@ -32,6 +38,7 @@ OPERATIONS = {
     "deposit": (lambda x: deposit(x, shape=48, box=1000), POINTS, "positions"),
     "interpolate": (lambda x: interpolate(np.float32(FIELD), x, box=999), POINTS, "positions"),
     "spectrum": (lambda field: power_spectrum(field, box=1).power, FIELD, "field"),
+    "gas": (short_flow, FIELD + 1, "density"),
     "run": (short_run, POINTS, "positions"),
 }
 each_operation = pytest.mark.parametrize(
@@ -148,6 +155,7 @@ def test_bad_arguments_are_named(message):
     [
         lambda: deposit(X, shape=30_000, box=1),
         lambda: ParticleMesh(30_000, box=1),
+        lambda: short_flow(np.broadcast_to(1.0, (30_000,) * 3)),
         lambda: power_spectrum(np.broadcast_to(1.0, (30_000,) * 3), box=1),
         lambda: Direct().acceleration(np.broadcast_to(1.0, (10**13, 3)), 1),
         lambda: fp.cosmology.simulation(fp.cosmology.Cosmology(), n=30_000),

@@ -128,6 +128,7 @@ class _Worker:
         self._lines, self._is_even = lines[..., : layout.nkz], nz % 2 == 0
         self._filled_lines = lines[:, :rows, : nz // 2 if self._is_even else layout.nkz]
         self._twiddles = [twiddles(nz, layout.real, forward) for forward in (False, True)]
+        self._untangler = untangler(layout.real)
         self._tangled = lines.view(layout.real), rows, nz
         self._along_z = _plan(self._samples(self.values), self._filled_lines, 2, "FORWARD")
         self._along_y = _plan(self._lines, self._modes, 1, "FORWARD")
@@ -144,7 +145,7 @@ class _Worker:
 
     def _untangle(self, forward: bool) -> None:
         if self._is_even:
-            untangler(self.values.dtype.type)(*self._tangled, self._twiddles[forward], forward)
+            self._untangler(*self._tangled, self._twiddles[forward], forward)
 
     def forward_planes(self, values: Array, modes: Array) -> None:
         _execute(self._along_z, self._samples(values), self._filled_lines)

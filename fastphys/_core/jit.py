@@ -13,7 +13,7 @@ import numba
 import numpy as np
 import threadpoolctl
 from numba.core.compiler_lock import global_compiler_lock
-from numba.extending import register_jitable
+from numba.extending import intrinsic, register_jitable
 
 from fastphys._core.cache import CompileNotice, KernelCache, digest, source_digest
 
@@ -55,6 +55,17 @@ def subroutine(function: Function) -> Function:
     _rename(function)
     register_jitable(**_OPTIONS)(function)
     return function
+
+
+@intrinsic
+def keep_small(typing: Any) -> Any:
+    """Have the calling `subroutine` neither unrolled nor inlined, so that it compiles quickly."""
+
+    def emit(context: Any, builder: Any, *_: Any) -> None:
+        for attribute in "minsize", "optsize", "noinline":
+            builder.function.attributes.add(attribute)
+
+    return numba.types.none(), emit
 
 
 @cache

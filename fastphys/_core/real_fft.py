@@ -44,7 +44,7 @@ def _butterfly(width: int) -> Callable[..., None]:
 
 @cache
 def untangler(real: Real) -> Callable[[Array, int, int, Array, bool], None]:
-    """``untangle(lines, rows, size, twiddles, forward)``, in place on the first `rows` of each plane.
+    """``untangle(lines, rows, size, twiddles, forward)``, in place on `rows` of each plane.
 
     Forwards, it turns the transform of the even samples plus i times the odd ones into modes 0 to
     size / 2. Backwards, it undoes that.

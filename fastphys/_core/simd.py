@@ -126,7 +126,12 @@ def _math(name: str) -> Callable[..., Any]:
 
 
 def _extreme(sign: str) -> Callable[..., Any]:
-    return lambda builder, x, y: builder.select(builder.fcmp_ordered(sign, x, y), x, y)
+    def emit(builder: Any, x: Any, y: Any) -> Any:
+        if isinstance(y.type, ir.VectorType):  # a zero that LLVM sees costs two instructions
+            y = _math("arithmetic.fence")(builder, y)
+        return builder.select(builder.fcmp_ordered(sign, x, y), x, y)
+
+    return emit
 
 
 def _unary(emit: Callable[..., Any]) -> Any:

@@ -80,7 +80,7 @@ def _resampled(values: Array, matrices: list[Any]) -> Array:
 
 
 class CellGravity:
-    """A `ParticleMesh` with the cells of a grid of `shape`, which fills its box, as more sources."""
+    """A `ParticleMesh` whose sources include the cells of a grid of `shape` that fills its box."""
 
     def __init__(self, solver: ParticleMesh, shape: Shape) -> None:
         self.shape, self._solver = shape, solver._centred()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastphys._core.inputs import Array
-from fastphys._core.jit import jitable, subroutine
+from fastphys._core.jit import jitable, keep_small, subroutine
 from fastphys._core.memory import Pointer, carve, load, pointer, stack, store
 from fastphys._core.simd import (
     absolute,
@@ -15,6 +15,7 @@ from fastphys._core.simd import (
     lane_max,
     lanes_of,
     like,
+    lowest_bit,
     maximum,
     product,
     select,
@@ -79,6 +80,11 @@ def _lanes_in(grid: Grid, axis: int, number: int, block: int) -> int:
     return filled_lanes(last.length - along * width, width)
 
 
+@jitable
+def _hypersonic(status: Any) -> float:
+    return status.rate / status.per_cell if status.dual_energy else 0.0
+
+
 def scratch_lines(scheme: Scheme, axes: Array, variables: int) -> tuple[int, int]:
     """Cache lines in a row of a strip, and in all that a thread needs."""
     pitch = (int(axes["blocks"].max()) + 2 * scheme.ghosts + 3) | 1
@@ -100,19 +106,19 @@ def mixer(scheme: Scheme) -> Callable[..., None]:
             old, new = load(a, DENSITY * width, width), load(b, DENSITY * width, width)
             rho = fma(new - old, weight, old)
             share = product(new / rho, weight)
-            speed2 = gap2 = like(rho, 0)
+            gap2 = like(rho, 0)
             for variable in range(VELOCITY, fields + status.species):
                 v = load(a, variable * width, width)
                 gap = load(b, variable * width, width) - v
                 mixed = fma(gap, share, v)
                 store(a, variable * width, mixed if variable < fields else maximum(mixed, 0))
                 if variable < fields:
-                    speed2, gap2 = fma(v, v, speed2), fma(gap, gap, gap2)
+                    gap2 = fma(gap, gap, gap2)
             p, other = load(a, PRESSURE * width, width), load(b, PRESSURE * width, width)
             heat = product(old * share * gap2, (1 - weight) * (status.gamma - 1) / 2)
             if status.dual_energy:
-                adiabatic = euler.is_cold(rho, p, speed2, gap2) & ~euler.is_steep(p, other)
-                heat = select(adiabatic, like(p, 0), heat)
+                cold = euler.is_cold(old, p, like(p, status.gamma), like(p, _hypersonic(status)))
+                heat = select(cold & ~euler.is_steep(p, other), like(p, 0), heat)
             store(a, DENSITY * width, rho)
             store(a, PRESSURE * width, fma(other - p, weight, p) + heat)
 
@@ -171,7 +177,7 @@ def _shock_reader(scheme: Scheme) -> Callable[..., bool]:
     @jitable
     def read_shocks(blocks: Blocks, component: int, strip: Strip) -> bool:
         """Fill the row of `BESIDE_SHOCK`, if any cell is."""
-        count, found = (strip.count + width - 1) // width, 0
+        count, found = (strip.size + width - 1) // width, 0
         for block in range(count if ndim > 1 else 0):
             found |= other_axes(pointer(blocks.marks, block * blocks.mark_stride), component)
         for block in range(count if found else 0):
@@ -200,21 +206,22 @@ def sweeper(scheme: Scheme) -> Callable[..., None]:
     @subroutine
     def redo(strip: Strip, terms: Sweep, ends: Any, lane: int, out: Blocks, room: Any) -> int:
         """Solve one of a strip's pencils again with care, and put it in its place in `out`."""
+        keep_small()
         step, variables = strip.spacing, fields + terms.species
-        pencil = Strip(room[0], strip.pitch, 1, strip.count // step)
+        pencil = Strip(room[0], strip.pitch, 1, strip.size // step)
         for variable in range(BESIDE_SHOCK, variables):
-            for i in range(pencil.count):
+            for i in range(pencil.size):
                 row(pencil, variable)[i] = row(strip, variable)[i * step + lane]
         result = Blocks(room[1], variables * width, stack(np.uint16, MARKS), 0)
         culprit = rescue(pencil, terms, ends, result)
-        for i in range(pencil.count):
+        for i in range(pencil.size):
             source = pointer(result.cells, i // width * result.stride + i % width)
             block, place = divmod(i * step + lane, width)
             for variable in range(variables):
                 out.cells[block * out.stride + variable * width + place] = source[variable * width]
         return culprit
 
-    @jitable
+    @subroutine
     def sweep(grid: Grid, task: Any, number: int, scratch: Array, findings: Pointer) -> None:
         axis, status, geometry = task.axis, grid.status[0], grid.axes[task.axis]
         source = bundle_at(grid, task.source, axis, number)
@@ -234,23 +241,22 @@ def sweeper(scheme: Scheme) -> Callable[..., None]:
             status.hll,
             read_shocks(source, component, strip),
             False,
-            status.dual_energy,
+            _hypersonic(status),
             False,
             (weighs and geometry.low == REFLECT, weighs and geometry.high == REFLECT),
         )
         load_strip(source, terms, strip)
         ends = (geometry.low, geometry.high), grid.inflows[axis]
         failed = solve(strip, terms, ends, out, bundle_at(grid, task.source, axis, number + 1))
-        if failed:
-            failed = 1 if axis == 2 else failed
+        failed = min(failed, 1) if axis == 2 else failed
+        while failed and not findings[HOPELESS]:
+            lane, failed = lowest_bit(failed), failed & (failed - 1)
             room = area(scratch, 1, status), area(scratch, 2, status)
-            for lane in range(width):
-                if failed >> lane & 1 and not findings[HOPELESS]:
-                    culprit = redo(strip, terms, ends, lane, out, room)
-                    if culprit != NO_CELL:
-                        block, place = divmod(culprit * step + lane, width)
-                        block = _first_block(geometry, number) + block * geometry.stride
-                        findings[HOPELESS] = 1 + block * width + place
+            culprit = redo(strip, terms, ends, lane, out, room)
+            if culprit != NO_CELL:
+                block, place = divmod(culprit * step + lane, width)
+                block = _first_block(geometry, number) + block * geometry.stride
+                findings[HOPELESS] = 1 + block * width + place
         if is_unsplit and task.weight < 1:
             mix(target, out, geometry.blocks, task.weight, status)
 

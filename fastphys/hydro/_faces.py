@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from fastphys._core.jit import jitable, subroutine
+from fastphys._core.jit import jitable, keep_small, subroutine
 from fastphys._core.memory import Pointer, load, pointer, store
 from fastphys._core.simd import Lanes, fma, like, maximum, product, select, sqrt
 from fastphys.hydro._layout import (
@@ -17,10 +17,10 @@ from fastphys.hydro._layout import (
     Sweep,
     row,
 )
-from fastphys.hydro.reconstruction import Rises, half_slope, half_step, weno
+from fastphys.hydro.reconstruction import Rises, half_slope, half_step, smooth_part, weno
 
 _LEAST = 1e-3  # of its cell's density and pressure that a face keeps
-_JUMP = 4.0  # the contrast in roughness at which a cell is no longer smooth
+_JUMP = 40.0  # the contrast in roughness at which a cell is no longer smooth
 
 
 @cache
@@ -78,7 +78,7 @@ def _linear_faces(scheme: Scheme) -> Callable[..., None]:
 
     @subroutine
     def linear_faces(strip: Strip, sweep: Sweep, work: Pointer) -> None:
-        for j in range(0, strip.count + 2 * strip.spacing, width):
+        for j in range(0, strip.size + 2 * strip.spacing, width):
             i, out = j - strip.spacing, pointer(work, j)
             (rho, d_rho), (p, d_p) = limited(strip, DENSITY, i), limited(strip, PRESSURE, i)
             u, d_u = limited(strip, VELOCITY, i)
@@ -103,7 +103,7 @@ def _weno_faces(scheme: Scheme) -> Callable[..., None]:
     def weno_faces(strip: Strip, sweep: Sweep, work: Pointer) -> None:
         """Each wave is interpolated by itself, in units of the cell's own state."""
         step = strip.spacing
-        for j in range(0, strip.count + 2 * halo * step, width):
+        for j in range(0, strip.size + 2 * halo * step, width):
             i, out = j - halo * step, pointer(work, j)
             rho, p = load(row(strip, DENSITY), i, width), load(row(strip, PRESSURE), i, width)
             u, stiffness = load(row(strip, VELOCITY), i, width), p * sweep.gamma
@@ -112,10 +112,15 @@ def _weno_faces(scheme: Scheme) -> Callable[..., None]:
             c = per_c * stiffness * per_rho
             squeeze = _scaled(rises(row(strip, PRESSURE), i, step), per_stiffness)
             push = _scaled(rises(row(strip, VELOCITY), i, step), per_c)
-            ahead, back = weno(_plus(squeeze, 1, push)), weno(_plus(squeeze, -1, push))
-            entropy = weno(
-                _plus(_scaled(rises(row(strip, DENSITY), i, step), per_rho), -1, squeeze)
+            swell = _scaled(rises(row(strip, DENSITY), i, step), per_rho)
+            background = smooth_part(swell) + smooth_part(push)
+            for variable in range(VELOCITY + 1, fields):
+                background += smooth_part(_scaled(rises(row(strip, variable), i, step), per_c))
+            ahead, back = (
+                weno(_plus(squeeze, 1, push), background),
+                weno(_plus(squeeze, -1, push), background),
             )
+            entropy = weno(_plus(swell, -1, squeeze), background)
             low, high = product(ahead[0] + back[0], 0.5), product(ahead[1] + back[1], 0.5)
             write(out, PRESSURE, p, fma(stiffness, low, p), fma(stiffness, high, p))
             low, high = low + entropy[0], high + entropy[1]
@@ -125,7 +130,7 @@ def _weno_faces(scheme: Scheme) -> Callable[..., None]:
             spread, least = ahead[2] + back[2] + entropy[2], ahead[3] + back[3] + entropy[3]
             for variable in range(VELOCITY + 1, fields):
                 v = load(row(strip, variable), i, width)
-                shear = weno(_scaled(rises(row(strip, variable), i, step), per_c))
+                shear = weno(_scaled(rises(row(strip, variable), i, step), per_c), background)
                 write(out, variable, v, fma(c, shear[0], v), fma(c, shear[1], v))
                 spread, least = spread + shear[2], least + shear[3]
             store(out, jumps, select(spread > least * _JUMP, like(u, 1), 0))
@@ -143,7 +148,7 @@ def face_loops(scheme: Scheme) -> tuple[Callable[..., None], ...]:
     def flatten(strip: Strip, work: Pointer) -> None:
         """Make both sides of each face of a `FIRST_ORDER` cell first-order."""
         step, marks = strip.spacing, row(strip, FIRST_ORDER)
-        for j in range(0, strip.count + 2 * halo * step, width):
+        for j in range(0, strip.size + 2 * halo * step, width):
             i = j - halo * step
             marked = load(marks, i, width)
             for start, neighbour in ((low, i - step), (high, i + step)):
@@ -156,13 +161,14 @@ def face_loops(scheme: Scheme) -> tuple[Callable[..., None], ...]:
     @subroutine
     def mirror_at_walls(strip: Strip, first: int, total: int, walls: Any, work: Pointer) -> None:
         """Ghosts that continue an atmosphere's slope are no mirror image, and would leak mass."""
+        keep_small()
         step = strip.spacing
         for side in range(2):
             wall, outward = halo * step + side * total - first, 2 * side - 1
             for layer in range(halo if walls[side] else 0):
                 ghost = wall + (layer if side else -1 - layer) * step
                 inside = ghost - outward * (2 * layer + 1) * step
-                for lane in range(step if ghost < strip.count + 2 * halo * step else 0):
+                for lane in range(step if ghost < strip.size + 2 * halo * step else 0):
                     if ghost < 0:
                         break
                     work[jumps + ghost + lane] = 1

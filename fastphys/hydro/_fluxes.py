@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import cache
 
 from fastphys._core.jit import jitable, subroutine
-from fastphys._core.memory import Pointer, load, pointer, prefetch, store
-from fastphys._core.simd import Lanes, any_lane, fma, like, select
+from fastphys._core.memory import Pointer, load, pointer, prefetch, stack, store
+from fastphys._core.simd import any_lane, fma, like, select
 from fastphys.hydro._layout import (
     BESIDE_SHOCK,
     DENSITY,
@@ -18,13 +18,16 @@ from fastphys.hydro._layout import (
     row,
 )
 from fastphys.hydro.reconstruction import flux_correction
-from fastphys.hydro.riemann import Flux, State, carried, hll, hllc
+from fastphys.hydro.riemann import Flux, Pair, State, carried, contact, hll, hllc, swept_masses
 
 
-def _face_solver(scheme: Scheme, solver: Callable[..., Flux], masked: bool) -> Callable[..., None]:
-    """``solve(work, spacing, gamma, mask)``. The flux of energy takes the row of pressure."""
+def _face_solvers(scheme: Scheme) -> tuple[Callable[..., None], ...]:
+    """The stages of a solution, each of ``(work, spacing, gamma)``: the outer waves, the contact,
+    and HLLC's flux; or else HLL's, where a `mask` holds. Energy's flux takes the row of pressure.
+    """
     width, fields, pitch = scheme.width, scheme.fields, scheme.pitch
-    low, high, fluxes, speed, _, _ = scheme.work_rows
+    low, high, fluxes, speed, jumps, _ = scheme.work_rows
+    masses = jumps + pitch
 
     @jitable
     def state(side: Pointer) -> State:
@@ -32,26 +35,53 @@ def _face_solver(scheme: Scheme, solver: Callable[..., Flux], masked: bool) -> C
         return rho, load(side, VELOCITY * pitch, width), p
 
     @jitable
-    def keep(work: Pointer, at: int, value: Lanes, mask: Lanes) -> None:
-        store(work, at, select(mask, value, load(work, at, width)) if masked else value)
+    def sides(work: Pointer, spacing: int) -> tuple[State, State]:
+        return state(pointer(work, high)), state(pointer(work, low + spacing))
 
     @jitable
-    def solve(work: Pointer, spacing: int, gamma: float, mask: Lanes) -> None:
-        left, right = pointer(work, high), pointer(work, low + spacing)
-        below = state(left)
-        flux = solver(below, state(right), like(below[0], gamma))
+    def pair(work: Pointer, at: int) -> Pair:
+        return load(work, at, width), load(work, at + pitch, width)
+
+    @jitable
+    def keep_pair(work: Pointer, at: int, values: Pair) -> None:
+        store(work, at, values[0])
+        store(work, at + pitch, values[1])
+
+    @jitable
+    def keep_flux(work: Pointer, spacing: int, flux: Flux, out: Pointer) -> None:
         energy = flux.energy
         for variable in range(VELOCITY + 1, fields):
             at = variable * pitch
-            momentum, kinetic = carried(flux, load(left, at, width), load(right, at, width))
-            keep(work, fluxes + at, momentum, mask)
+            left, right = load(work, high + at, width), load(work, low + at + spacing, width)
+            momentum, kinetic = carried(flux, left, right)
+            store(out, at, momentum)
             energy = fma(kinetic, 0.5, energy)
-        keep(work, fluxes + DENSITY * pitch, flux.from_left + flux.from_right, mask)
-        keep(work, fluxes + PRESSURE * pitch, energy, mask)
-        keep(work, fluxes + VELOCITY * pitch, flux.momentum, mask)
-        keep(work, speed, flux.velocity, mask)
+        keep_pair(out, DENSITY * pitch, (flux.from_left + flux.from_right, energy))
+        store(out, VELOCITY * pitch, flux.momentum)
+        store(out, speed - fluxes, flux.velocity)
 
-    return solve
+    @jitable
+    def find_waves(work: Pointer, spacing: int, gamma: float) -> None:
+        left, right = sides(work, spacing)
+        keep_pair(work, masses, swept_masses(left, right, like(left[0], gamma)))
+
+    @jitable
+    def find_contact(work: Pointer, spacing: int, gamma: float) -> None:
+        left, right = sides(work, spacing)
+        keep_pair(work, fluxes, contact(left, right, pair(work, masses)))
+
+    @jitable
+    def find_hllc(work: Pointer, spacing: int, gamma: float) -> None:
+        left, right = sides(work, spacing)
+        flux = hllc(left, right, pair(work, masses), pair(work, fluxes), like(left[0], gamma))
+        keep_flux(work, spacing, flux, pointer(work, fluxes))
+
+    @jitable
+    def find_hll(work: Pointer, spacing: int, gamma: float, out: Pointer) -> None:
+        left, right = sides(work, spacing)
+        keep_flux(work, spacing, hll(left, right, pair(work, masses), like(left[0], gamma)), out)
+
+    return find_waves, find_contact, find_hllc, find_hll
 
 
 @cache
@@ -61,13 +91,14 @@ def flux_loop(scheme: Scheme) -> Callable[..., None]:
     """
     width, fields, halo, pitch = scheme.width, scheme.fields, scheme.halo, scheme.pitch
     is_weno, (_, _, fluxes, _, jumps, _) = scheme.weno, scheme.work_rows
-    solve_hllc, solve_hll = _face_solver(scheme, hllc, False), _face_solver(scheme, hll, True)
+    find_waves, find_contact, find_hllc, find_hll = _face_solvers(scheme)
+    real, flux_rows = scheme.real, (fields + 1) * pitch
 
     @jitable
     def correct(strip: Strip, work: Pointer) -> None:
         """Raise the order of the fluxes' differences, except near a jump."""
         step = strip.spacing
-        for j in range(0, strip.count + step, width):
+        for j in range(0, strip.size + step, width):
             rough = load(work, jumps + j + 2 * step, width) + load(
                 work, jumps + j + 3 * step, width
             )
@@ -81,19 +112,30 @@ def flux_loop(scheme: Scheme) -> Callable[..., None]:
     @subroutine
     def find_fluxes(strip: Strip, sweep: Sweep, work: Pointer, upcoming: Blocks) -> None:
         step, next_block = strip.spacing, upcoming.cells
-        count = strip.count + (2 * halo - 1) * step
+        count = strip.size + (2 * halo - 1) * step
+        # In one loop, the divisions would wait for each other: three are 1.4 times as quick.
+        for j in range(0, count, width):
+            find_waves(pointer(work, j), step, sweep.gamma)
         for j in range(0, 0 if sweep.hll else count, width):
-            solve_hllc(pointer(work, j), step, sweep.gamma, True)
-            for variable in range(fields):  # memory is idle while this loop divides
+            find_contact(pointer(work, j), step, sweep.gamma)
+        for j in range(0, 0 if sweep.hll else count, width):
+            find_hllc(pointer(work, j), step, sweep.gamma)
+            for variable in range(fields):
                 prefetch(next_block, variable * width)
             next_block = pointer(next_block, upcoming.stride)
         # HLLC lets rows that lie side by side in a shock drift apart: the carbuncle.
-        beside = pointer(row(strip, BESIDE_SHOCK), -halo * step)
+        beside, spare = pointer(row(strip, BESIDE_SHOCK), -halo * step), stack(real, flux_rows)
         for j in range(0, count if sweep.hll or sweep.beside_shock else 0, width):
-            marks = load(beside, j, width) + load(beside, j + step, width)
-            mask = (like(marks, 1) if sweep.hll else marks) > 0
-            if any_lane(mask):
-                solve_hll(pointer(work, j), step, sweep.gamma, mask)
+            mask, out = (
+                load(beside, j, width) + load(beside, j + step, width) > 0,
+                pointer(work, fluxes + j),
+            )
+            if sweep.hll or any_lane(mask):
+                find_hll(pointer(work, j), step, sweep.gamma, out if sweep.hll else spare)
+                for at in range(0, 0 if sweep.hll else flux_rows, pitch):
+                    store(spare, at, select(mask, load(spare, at, width), load(out, at, width)))
+                for at in range(0, 0 if sweep.hll else flux_rows, pitch):
+                    store(out, at, load(spare, at, width))
         if is_weno:
             correct(strip, work)
 

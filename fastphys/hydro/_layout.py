@@ -67,10 +67,11 @@ class Scheme(NamedTuple):
     @property
     def work_rows(self) -> tuple[int, int, int, int, int, int]:
         """Where, in a chunk's work space, these begin: the states at cells' low and at their high
-        faces; the fluxes; the faces' velocity; cells' marks of a jump; and the end.
+        faces; the fluxes; the faces' velocity; cells' marks of a jump, followed by two rows
+        for the Riemann solver; and the end.
         """
         low, high, flux, speed = (group * self.fields * self.pitch for group in range(4))
-        return low, high, flux, speed, speed + self.pitch, speed + 2 * self.pitch
+        return low, high, flux, speed, speed + self.pitch, speed + 4 * self.pitch
 
 
 #: Bundle b of an axis starts at block ``b // inner * outer_stride + b % inner * inner_stride``.
@@ -99,7 +100,7 @@ class Strip(NamedTuple):
     #: From a cell to its neighbour.
     spacing: int
     #: Numbers in a row, without the ghosts.
-    count: int
+    size: int
 
 
 class Blocks(NamedTuple):
@@ -126,7 +127,8 @@ class Sweep(NamedTuple):
     #: Whether the strip has marks of `BESIDE_SHOCK`, and of `FIRST_ORDER`.
     beside_shock: bool
     careful: bool
-    dual_energy: bool
+    #: The fastest signal in the box if the gas needs dual energy, and otherwise 0.
+    hypersonic: float
     #: Whether a pressure that first order can't keep positive may come from the internal energy.
     desperate: bool
     #: Whether the low and the high side are walls that hold up gas against gravity.

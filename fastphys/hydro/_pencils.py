@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 from fastphys._core.inputs import Array
-from fastphys._core.jit import jitable, subroutine
+from fastphys._core.jit import jitable, keep_small, subroutine
 from fastphys._core.memory import Pointer, load, pointer, stack, store
 from fastphys._core.simd import fma
 from fastphys.hydro._faces import face_loops
@@ -44,9 +44,10 @@ def _ghost_filler(scheme: Scheme) -> Callable[..., None]:
         else:
             store(values, target, load(values, source, width) * sign)
 
-    @jitable
+    @subroutine
     def continue_slope(edge: Pointer, inward: int, step: int) -> None:
         """A mirror image would make the weight of gas on a wall look like an extremum."""
+        keep_small()
         for lane in range(step):
             a, b, c = edge[lane], edge[lane + inward], edge[lane + 2 * inward]
             slope = clipped(b - a, b - a, c - b)
@@ -57,7 +58,7 @@ def _ghost_filler(scheme: Scheme) -> Callable[..., None]:
     @subroutine
     def fill_ghosts(strip: Strip, sweep: Sweep, kinds: Any, inflows: Array) -> None:
         """Outwards, layer by layer, so that a pencil may be shorter than its ghosts."""
-        step, last = strip.spacing, strip.count - strip.spacing
+        step, last = strip.spacing, strip.size - strip.spacing
         first_row = FIRST_ORDER if sweep.careful else BESIDE_SHOCK if sweep.beside_shock else 0
         for layer in range(ghosts):
             for side in range(2):
@@ -107,14 +108,14 @@ def strip_solver(scheme: Scheme) -> Callable[..., int]:
     def solve(strip: Strip, sweep: Sweep, ends: Any, out: Blocks, upcoming: Blocks) -> int:
         fill_ghosts(strip, sweep, ends[0], ends[1])
         work, failed = stack(real, room), 0
-        for first in range(0, strip.count, chunk):
-            count = min(chunk, strip.count - first)
+        for first in range(0, strip.size, chunk):
+            count = min(chunk, strip.size - first)
             part = Strip(pointer(strip.cells, first), strip.pitch, strip.spacing, count)
             reconstruct(part, sweep, work)
             if sweep.careful:
                 flatten(part, work)
             if sweep.walls[0] or sweep.walls[1]:
-                mirror_at_walls(part, first, strip.count, sweep.walls, work)
+                mirror_at_walls(part, first, strip.size, sweep.walls, work)
             find_fluxes(part, sweep, work, _skipped(upcoming, first // width))
             target = _skipped(out, first // width)
             failed |= update(part, sweep, work, target)
@@ -130,10 +131,10 @@ def strip_loader(scheme: Scheme) -> Callable[..., None]:
     """``load_strip(blocks, sweep, strip)``."""
     width, fields, ndim = scheme.width, scheme.fields, scheme.ndim
 
-    @jitable
+    @subroutine
     def load_strip(blocks: Blocks, sweep: Sweep, strip: Strip) -> None:
         block = blocks.cells
-        for i in range(0, strip.count, width):
+        for i in range(0, strip.size, width):
             for variable in range(fields):
                 at = slot(variable, sweep.component, ndim) * width
                 store(row(strip, variable), i, load(block, at, width))
@@ -148,7 +149,7 @@ def strip_loader(scheme: Scheme) -> Callable[..., None]:
 def _mark_failures(strip: Strip) -> tuple[bool, int]:
     """Whether any failed cell was not yet first-order, and one that failed."""
     failed, first_order, news, culprit = row(strip, FAILED), row(strip, FIRST_ORDER), False, 0
-    for i in range(strip.count):
+    for i in range(strip.size):
         if failed[i]:
             news, culprit = news or not first_order[i], i
             first_order[i] = 1
@@ -164,11 +165,12 @@ def pencil_rescuer(scheme: Scheme) -> Callable[..., int]:
     """
     solve, load_strip = strip_solver(scheme), strip_loader(scheme)
 
-    @jitable
+    @subroutine
     def rescue(strip: Strip, sweep: Sweep, ends: Any, out: Blocks) -> int:
+        keep_small()
         left, part, news = 1.0, 1.0, False
         while True:
-            for i in range(0 if news else strip.count):
+            for i in range(0 if news else strip.size):
                 row(strip, FIRST_ORDER)[i] = 0
             terms = Sweep(
                 sweep.component,
@@ -179,7 +181,7 @@ def pencil_rescuer(scheme: Scheme) -> Callable[..., int]:
                 sweep.hll,
                 sweep.beside_shock,
                 True,
-                sweep.dual_energy,
+                sweep.hypersonic,
                 news and part <= _DESPERATE_PART,
                 sweep.walls,
             )

@@ -1,5 +1,6 @@
 """A time step, as a table of tasks for the driver."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -35,7 +36,8 @@ class Task(NamedTuple):
 
 def courant_limit(weno: bool, axes: int) -> float:
     """The greatest number of cells that a signal may cross in a step, along any one axis."""
-    return _WENO_COURANT / axes if weno else 1.0
+    # At its stable limit, the error of a 1-D step in time would far outweigh that in space.
+    return _WENO_COURANT / max(axes, 2) if weno else 1.0
 
 
 def _split_step(axes: list[int]) -> list[Task]:
@@ -52,7 +54,7 @@ def _runge_kutta_step(axes: list[int]) -> list[Task]:
     def stages(*registers: int) -> list[Task]:
         return [
             Task(SWEEP, axis, source, target, 1 / count, len(axes) / 6)
-            for source, target in zip(registers, registers[1:])
+            for source, target in pairwise(registers)
             for count, axis in enumerate(axes, 1)
         ]
 
@@ -63,7 +65,7 @@ def _runge_kutta_step(axes: list[int]) -> list[Task]:
 
 def _phases(tasks: list[Task], by_plane: bool) -> list[list[Task]]:
     phases = [tasks[:1]]
-    for last, task in zip(tasks, tasks[1:]):
+    for last, task in pairwise(tasks):
         in_plane = by_plane and last.axis > 0 and task.axis > 0
         if in_plane or last.axis == task.axis:
             phases[-1].append(task)

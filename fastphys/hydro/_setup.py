@@ -14,9 +14,9 @@ from fastphys._core.inputs import (
     as_number,
     as_numbers,
     as_sides,
+    refuse_entry,
     require_finite,
     require_non_negative,
-    refuse_entry,
 )
 from fastphys.hydro._layout import DENSITY, PRESSURE, VELOCITY
 from fastphys.hydro.boundaries import Boundaries, Inflow, as_boundaries
@@ -137,7 +137,8 @@ def check_and_choose_units(fields: Sequence[Array], settings: Settings, real: Re
         ranges[PRESSURE].append(inflow.pressure)
         speeds += map(abs, inflow._velocity_at(axis, ndim))
     (thin, dense), (soft, stiff) = (np.log2([min(x), max(x)]) for x in ranges[:VELOCITY])
-    speed = max((stiff - dense) / 2, math.log2(max(speeds) or 5e-324))
+    sound2 = max(stiff - dense, stiff - thin - _REACH[real])
+    speed = max(sound2 / 2, math.log2(max(speeds) or 5e-324))
     least, most = thin + soft - 2 * speed, 2 * dense
     exponents = round((least + most) / 4), round(speed)
     if (most - least) / 2 > _REACH[real] or abs(exponents[0]) + 2 * abs(exponents[1]) > 1000:

@@ -71,7 +71,7 @@ def species_loop(scheme: Scheme) -> Callable[..., int]:
     @jitable
     def share_limiter(strip: Strip, sweep: Sweep, work: Pointer) -> None:
         step = strip.spacing
-        for j in range(0, strip.count + 2 * step, width):
+        for j in range(0, strip.size + 2 * step, width):
             marks = load(row(strip, FIRST_ORDER), j - step, width)
             part = 1 - marks if sweep.careful else like(marks, 1)
             for variable in range(fields, fields + sweep.species):
@@ -83,7 +83,7 @@ def species_loop(scheme: Scheme) -> Callable[..., int]:
     @jitable
     def reconstruct(strip: Strip, values: Pointer, work: Pointer) -> None:
         step = strip.spacing
-        for j in range(0, strip.count + 2 * step, width):
+        for j in range(0, strip.size + 2 * step, width):
             below, above, safe = profile(values, j - step, step)
             part = minimum(load(work, shared + j, width), safe)
             store(work, low + j, below * part)
@@ -93,7 +93,7 @@ def species_loop(scheme: Scheme) -> Callable[..., int]:
     def cross(strip: Strip, values: Pointer, ratio: float, work: Pointer) -> None:
         """Write the fraction in the mass that crosses each face over the high faces' offsets."""
         step, density = strip.spacing, row(strip, DENSITY)
-        for j in range(0, strip.count + step, width):
+        for j in range(0, strip.size + step, width):
             mass = load(work, masses + j, width)
             rising = mass > 0
             x = select(rising, load(values, j - step, width), load(values, j, width))
@@ -111,7 +111,7 @@ def species_loop(scheme: Scheme) -> Callable[..., int]:
             values, block = row(strip, variable), out.cells
             reconstruct(strip, values, work)
             cross(strip, values, sweep.ratio, work)
-            for i in range(0, strip.count, width):
+            for i in range(0, strip.size, width):
                 x, face = load(values, i, width), pointer(work, i)
                 gained = product(load(face, masses, width), load(face, high, width) - x)
                 lost = product(load(face, masses + step, width), load(face, high + step, width) - x)
@@ -121,7 +121,7 @@ def species_loop(scheme: Scheme) -> Callable[..., int]:
                 if sweep.careful:
                     marks = row(strip, FAILED)
                     store(marks, i, select(bad, like(x, 1), load(marks, i, width)))
-                failed |= lane_bits(bad) & filled_lanes(strip.count - i, width) & sweep.lanes
+                failed |= lane_bits(bad) & filled_lanes(strip.size - i, width) & sweep.lanes
                 block = pointer(block, out.stride)
         return failed
 

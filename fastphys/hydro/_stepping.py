@@ -38,7 +38,7 @@ class Engine:
         (drive, seconds, budget), store = self._costs, self._store
         shares = share_count(seconds)
         if self._equipment[0] != shares:
-            scratch = np.ones(
+            scratch = np.zeros(
                 (shares, (store.scratch_lines + 1) * store.scheme.width), store.scheme.real
             )
             tasks = plan(store.axes, store.scheme.weno, shares)
@@ -51,10 +51,10 @@ class Engine:
         while status["row"] != IDLE and not status["hopeless"]:
             self._drive(math.inf, 0)
         if status["hopeless"]:
-            cell = self._store.cell_at(int(status["hopeless"]) - 1)
+            cell, real = self._store.cell_at(int(status["hopeless"]) - 1), self._store.scheme.real
             raise StepError(
                 f"the step from time {status['time']} failed in cell {cell}, whose density and "
-                f"pressure could not be kept positive and finite in {self._store.scheme.real.__name__}"
+                f"pressure could not be kept positive and finite in {real.__name__}"
             )
         return self._store
 

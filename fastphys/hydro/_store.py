@@ -29,7 +29,7 @@ def _axis_order(shape: Shape, width: int) -> tuple[int, ...]:
 
 def _geometry(sizes: Shape, width: int) -> tuple[Array, int]:
     """The `AXIS` records of three axes, less their physics, and the number of blocks."""
-    (nx, ny, nz), blocks = sizes, -(-sizes[2] // width)
+    (nx, ny, _), blocks = sizes, -(-sizes[2] // width)
     # Strides of a large power of two would crowd a bundle into a few of the cache's sets.
     line = blocks + (blocks % 16 == 0)
     plane = ny * line | 1
@@ -66,7 +66,7 @@ class Store:
         self._describe_axes()
         self._inflow_mach = 0.0
         self._describe_inflows(inflows)
-        moving = np.count_nonzero(self.axes["per_cell"])
+        moving = int(np.count_nonzero(self.axes["per_cell"]))
         self.status["courant"] = settings.cfl * courant_limit(scheme.weno, moving)
         self.status["gamma"], self.status["hll"] = settings.gamma, settings.riemann == "hll"
         self.status["species"], self.status["row"] = variables - scheme.fields, IDLE

@@ -43,29 +43,24 @@ def _cold_pressure(scheme: Scheme) -> Callable[..., Lanes]:
     def cold_pressure(
         strip: Strip, sweep: Sweep, work: Pointer, i: int, conserving: Lanes, shocked: Lanes
     ) -> Lanes:
-        """Dual energy: the pressure from internal energy where gas is cold and not shocked."""
+        """Dual energy: the pressure from internal energy where gas is cold and smooth."""
         step, j = strip.spacing, i + halo * strip.spacing
         rho, p = load(row(strip, DENSITY), i, width), load(row(strip, PRESSURE), i, width)
-        speed2 = shear2 = like(p, 0)
+        ratio, gamma = like(p, sweep.ratio), like(p, sweep.gamma)
+        pressures, fastest = pointer(row(strip, PRESSURE), i), like(p, sweep.hypersonic)
+        rough = euler.is_hollow(load(pressures, -step, width), p, load(pressures, step, width))
         for variable in range(VELOCITY, fields):
-            values = pointer(row(strip, variable), i)
-            v, change = (
-                load(values, 0, width),
-                load(values, step, width) - load(values, -step, width),
-            )
-            speed2, shear2 = fma(v, v, speed2), fma(change, change, shear2)
+            rough = rough | euler.is_torn(rises(row(strip, variable), i, step), fastest)
         lost = conserving <= 0
-        smooth = ~(shocked | euler.collides(rises(row(strip, VELOCITY), i, step)))
-        chosen = euler.is_cold(rho, p, speed2, shear2) & (smooth | lost)
+        chosen = euler.is_cold(rho, p, gamma, fastest) & (~(shocked | rough) | lost)
         if sweep.desperate:
-            chosen = chosen | lost if sweep.dual_energy else lost
+            chosen = chosen | lost
         (u_in, p_in), (u_out, p_out) = (
             through_face(work, j - step, step),
             through_face(work, j, step),
         )
         faces = pointer(work, PRESSURE * pitch + j)
         p_mid = (load(faces, low, width) + load(faces, high, width)) * 0.5
-        ratio, gamma = like(p, sweep.ratio), like(p, sweep.gamma)
         internal = euler.adiabatic(p, p_mid, p_in - p_out, u_in - u_out, ratio, gamma)
         return select(chosen, internal, conserving)
 
@@ -101,7 +96,7 @@ def update_loop(scheme: Scheme) -> Callable[..., int]:
     def update(strip: Strip, sweep: Sweep, work: Pointer, out: Blocks) -> int:
         step, ratio, limit = strip.spacing, sweep.ratio, courant / sweep.ratio
         block, marks, failed = out.cells, pointer(out.marks, sweep.component), 0
-        for i in range(0, strip.count, width):
+        for i in range(0, strip.size, width):
             flux = pointer(work, fluxes + i)
             mass = gain(flux, DENSITY, step, ratio)
             rho = load(row(strip, DENSITY), i, width) + mass
@@ -117,14 +112,14 @@ def update_loop(scheme: Scheme) -> Callable[..., int]:
             heat = fma(kinetic, -0.5, gain(flux, PRESSURE, step, ratio))
             p = fma(heat, sweep.gamma - 1, load(row(strip, PRESSURE), i, width))
             shocked = in_shock(strip, i)
-            if sweep.dual_energy or sweep.desperate:
+            if sweep.hypersonic or sweep.desperate:
                 p = cold_pressure(strip, sweep, work, i, p, shocked)
             store(block, DENSITY * width, rho)
             store(block, PRESSURE * width, p)
             bad = euler.outruns(rho, u, p, like(p, sweep.gamma), like(p, limit))
             if sweep.careful:
                 store(row(strip, FAILED), i, select(bad, like(p, 1), 0))
-            filled = filled_lanes(strip.count - i, width) & sweep.lanes
+            filled = filled_lanes(strip.size - i, width) & sweep.lanes
             failed, marks[0] = failed | lane_bits(bad) & filled, lane_bits(shocked) & filled
             block, marks = pointer(block, out.stride), pointer(marks, out.mark_stride)
         return failed

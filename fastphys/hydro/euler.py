@@ -6,6 +6,7 @@ energy is never stored, so a cold, fast flow does not lose its pressure to round
 
 from fastphys._core.jit import jitable
 from fastphys._core.simd import Lanes, absolute, fma, like, maximum, minimum, product
+from fastphys.hydro.reconstruction import Rises
 
 #: Beyond this Mach number, truncation errors in the kinetic energy rival the thermal energy.
 HYPERSONIC = 20.0
@@ -38,21 +39,31 @@ def is_steep(p_a: Lanes, p_b: Lanes) -> Lanes:
 
 
 @jitable
-def is_cold(rho: Lanes, p: Lanes, speed2: Lanes, shear2: Lanes) -> Lanes:
-    """Whether total energy would spoil the pressure.
+def is_cold(rho: Lanes, p: Lanes, gamma: Lanes, fastest: Lanes) -> Lanes:
+    """Whether sound is under a tenth of the `fastest` signal in the box.
 
-    `shear2` is the square of the change in velocity across two cells, which tells where the gas
-    stands still in a hypersonic flow.
+    The cell's own speed would not do: gas that stands still in a hypersonic flow is squeezed as
+    hard as the rest.
     """
-    return p < rho * fma(speed2, 1 / HYPERSONIC**2, like(p, 4) * shear2)
+    return gamma * p < rho * (like(p, 0.01) * fastest * fastest)
 
 
 @jitable
-def collides(rises: tuple[Lanes, Lanes, Lanes, Lanes]) -> Lanes:
-    """Whether velocity drops at one of a cell's faces alone: a shock that has no pressure yet."""
-    a, b, c, d = rises
-    behind = b < like(b, -4) * maximum(absolute(a), absolute(c))
-    return behind | (c < like(c, -4) * maximum(absolute(b), absolute(d)))
+def is_torn(rises: Rises, fastest: Lanes) -> Lanes:
+    """Whether a velocity jumps, by a tenth of the `fastest` signal, at one of a cell's faces alone.
+
+    That is a shock or a shear layer that has no pressure yet.
+    """
+    a, b, c, d = absolute(rises[0]), absolute(rises[1]), absolute(rises[2]), absolute(rises[3])
+    four, least = like(b, 4), like(b, 0.025) * fastest
+    behind = b > four * maximum(maximum(a, c), least)
+    return behind | (c > four * maximum(maximum(b, d), least))
+
+
+@jitable
+def is_hollow(behind: Lanes, p: Lanes, ahead: Lanes) -> Lanes:
+    """Whether pressure is far below a neighbour's. Unheated, a gap would empty without end."""
+    return maximum(behind, ahead) > like(p, 10) * p
 
 
 @jitable

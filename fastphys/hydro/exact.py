@@ -30,8 +30,8 @@ def exact_riemann(
     on_right = _sample(second, p_star, other_edge, -rays, gamma)
     on_right[1] *= -1
     solution = np.where(rays < edge, on_left, on_right)
-    rho, u, p = (narrowed(values, real_of(given)) for values in solution)
-    return rho, u, p  # type: ignore[return-value]
+    density, velocity, pressure = (narrowed(values, real_of(given)) for values in solution)
+    return density, velocity, pressure
 
 
 def as_gamma(value: Any) -> float:

@@ -13,7 +13,6 @@ from fastphys._core.inputs import (
     Real,
     Shape,
     as_number,
-    narrowed,
     read_only,
     real_of,
 )
@@ -106,12 +105,18 @@ class Gas:
         return self._engine.settled()
 
     def _read(self, variables: range) -> Array:
+        """In the gas's dtype, or in float64 if they don't fit it."""
         store, real = self._store, self._store.scheme.real
         may_not_fit = any(not 2**-40 < store.unit(variable) < 2**40 for variable in variables)
         values = np.empty((len(variables), *store.shape), np.float64 if may_not_fit else real)
         for variable, out in zip(variables, values):
             store.get(variable, out)
-        return read_only(narrowed(values, real) if values.dtype != real else values)
+        if values.dtype != real:
+            peak, limits = np.abs(values).max(), np.finfo(real)
+            least = values.min() if variables.start < VELOCITY else peak or 1
+            if float(limits.tiny) <= least and peak <= float(limits.max):
+                values = values.astype(real)
+        return read_only(values)
 
     @property
     def density(self) -> Array:
@@ -237,8 +242,8 @@ class Gas:
 
     @classmethod
     def _restored(cls, facts: dict[str, Any], variables: Sequence[Any], shocks: Array) -> Self:
-        """The gas of an exact state. Each variable is read, by ``[...]``, only when it is needed."""
-        shape, real = shocks.shape, real_of(variables[0])
+        """The gas of an exact state. Each variable is read, by ``[...]``, only in its turn."""
+        shape, real = shocks.shape, real_of(np.empty(0, variables[0].dtype))
         species = len(variables) - VELOCITY - len(shape)
         settings = as_settings(len(shape), species, **facts["settings"])
         require_room(shape, len(variables), real, settings.reconstruction)

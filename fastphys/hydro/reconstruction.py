@@ -58,17 +58,25 @@ def _blend(rises: Rises, far: Lanes, middle: Lanes, near: Lanes) -> Lanes:
 
 
 @jitable
-def weno(rises: Rises) -> tuple[Lanes, Lanes, Lanes, Lanes]:
+def smooth_part(rises: Rises) -> Lanes:
+    """The square of a slope that no single jump can add to."""
+    slope = minimum(absolute(rises[0]), absolute(rises[3]))
+    return product(slope, slope)
+
+
+@jitable
+def weno(rises: Rises, background: Lanes) -> tuple[Lanes, Lanes, Lanes, Lanes]:
     """Fifth-order interpolation: the offsets of the low and the high face.
 
     Then come the gap between the outer parabolas' roughnesses and the lesser of them, whose ratio
-    is large only at a jump. The rises should be dimensionless.
+    is large only at a jump. The rises should be dimensionless. `background` is the `smooth_part`
+    of all waves together: without it, a wave that is nearly absent costs two orders.
     """
     a, b, c, d = rises
     behind, ahead = _roughness(b - a, fma(b, 3, -a)), _roughness(d - c, fma(c, 3, -d))
     spread = absolute(behind - ahead)
-    first, last = _weight(spread, behind), _weight(spread, ahead)
-    middle = _weight(spread, _roughness(c - b, b + c))
+    first, last = _weight(spread, behind + background), _weight(spread, ahead + background)
+    middle = _weight(spread, _roughness(c - b, b + c) + background)
     low, high = -_blend((d, c, b, a), last, middle, first), _blend(rises, first, middle, last)
     return low, high, spread, minimum(behind, ahead)
 

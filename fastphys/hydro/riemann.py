@@ -10,6 +10,7 @@ from fastphys._core.jit import jitable
 from fastphys._core.simd import Lanes, absolute, fma, like, maximum, minimum, product, select, sqrt
 
 State = tuple[Lanes, Lanes, Lanes]
+Pair = tuple[Lanes, Lanes]
 
 
 class Flux(NamedTuple):
@@ -25,7 +26,7 @@ class Flux(NamedTuple):
 
 
 @jitable
-def _swept_masses(left: State, right: State, gamma: Lanes) -> tuple[Lanes, Lanes]:
+def swept_masses(left: State, right: State, gamma: Lanes) -> Pair:
     """The rates at which the two outer waves pass through mass: ρc, and more in a shock.
 
     These bounds keep density and pressure positive (Bouchut, Klingenberg & Waagan 2010).
@@ -47,16 +48,21 @@ def _energy(state: State, gamma: Lanes) -> Lanes:
 
 
 @jitable
-def hllc(left: State, right: State, gamma: Lanes) -> Flux:
-    """Three waves, so contacts and shear stay sharp (Toro, Spruce & Speares 1994)."""
-    (rho_l, u_l, p_l), (rho_r, u_r, p_r) = left, right
-    m_l, m_r = _swept_masses(left, right, gamma)
+def contact(left: State, right: State, masses: Pair) -> Pair:
+    """The velocity and the pressure between the outer waves."""
+    (_, u_l, p_l), (_, u_r, p_r), (m_l, m_r) = left, right, masses
     per_mass, drop, zero = like(m_l, 1) / (m_l + m_r), p_l - p_r, like(m_l, 0)
     u_star = product(product(m_l, u_l) + product(m_r, u_r) + drop, per_mass)
     # From the lower pressure up: exact at a contact, and without cancellation beside a vacuum.
     rise = fma(m_l * m_r, u_l - u_r, absolute(drop) * select(drop > zero, m_r, m_l))
-    p_star = fma(rise, per_mass, minimum(p_l, p_r))
+    return u_star, fma(rise, per_mass, minimum(p_l, p_r))
 
+
+@jitable
+def hllc(left: State, right: State, masses: Pair, star: Pair, gamma: Lanes) -> Flux:
+    """Three waves, so contacts and shear stay sharp (Toro, Spruce & Speares 1994)."""
+    (rho_l, u_l, p_l), (rho_r, u_r, p_r) = left, right
+    (m_l, m_r), (u_star, p_star), zero = masses, star, like(u_l, 0)
     rightward = u_star > zero
     rho, u = select(rightward, rho_l, rho_r), select(rightward, u_l, u_r)
     p, m = select(rightward, p_l, p_r), select(rightward, m_l, -m_r)
@@ -84,9 +90,9 @@ def _hll_side(state: State, wave: Lanes, weight: Lanes, gamma: Lanes) -> tuple[L
 
 
 @jitable
-def hll(left: State, right: State, gamma: Lanes) -> Flux:
+def hll(left: State, right: State, masses: Pair, gamma: Lanes) -> Flux:
     """Two waves, which smear contacts and damp the carbuncle (Harten, Lax & van Leer 1983)."""
-    m_l, m_r = _swept_masses(left, right, gamma)
+    m_l, m_r = masses
     s_l, s_r = minimum(left[1] - m_l / left[0], 0), maximum(right[1] + m_r / right[0], 0)
     per_spread = like(s_l, 1) / (s_r - s_l)
     a = _hll_side(left, s_l, s_r * per_spread, gamma)

@@ -32,7 +32,7 @@ _ON_AN_EDGE = 1e-12  # a mode this close to an edge counts as on it, whatever th
 _STRETCH = 256
 #: The last scratch mesh, if it is no larger than this: fresh pages cost a seventh of a call.
 _BYTES_TO_KEEP = 2**27
-_spare: dict[tuple[Shape, Real], Mesh] = {}
+_spare: dict[tuple[Shape, Real], Mesh | None] = {}
 
 
 @dataclass(frozen=True, eq=False)

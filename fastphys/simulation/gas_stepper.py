@@ -111,6 +111,8 @@ class GasStepper(Stepper):
         """As for particles, but an equal step that is too long for the gas is cut into several."""
         schedule, gas = state.schedule, state.gas
         assert schedule is not None and gas is not None
+        if schedule.until < state.time:  # a callback has added gas
+            raise StepError(f"the run turns back at time {state.time}; gas can't run backwards")
         self._starting_acceleration(state)
         longest, end = min(gas._engine.stable_step, self._fall_step()), schedule.until
         if schedule.total:
@@ -192,7 +194,7 @@ class GasStepper(Stepper):
         return advanced(state, none, none, gas.time, float(engine.status["dt"]), schedule)
 
     def energy(self, state: State) -> float:
-        gas, particles = state.gas, state.particles
+        gas = state.gas
         assert gas is not None
         total, volume = gas.totals().energy + super().energy(state), math.prod(gas._store.cell)
         if self.physics.external is not None:

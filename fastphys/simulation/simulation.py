@@ -34,9 +34,9 @@ class Simulation:
 
     ``external(positions, time)`` returns accelerations for (N, 3) points, particles and cell
     centres alike. Gas needs a `ParticleMesh` of the same box for its gravity. `integrator` is
-    ``"leapfrog"`` or, without gas, ``"fourth"``; both are symplectic. With a `cosmology`, time is the scale
-    factor, positions are in comoving Mpc/h and velocities in peculiar km/s, and the particles
-    stand for all the matter in a periodic box.
+    ``"leapfrog"`` or, without gas, ``"fourth"``; both are symplectic. With a `cosmology`, time is
+    the scale factor, positions are in comoving Mpc/h and velocities in peculiar km/s, and the
+    particles stand for all the matter in a periodic box.
     """
 
     def __init__(
@@ -95,7 +95,7 @@ class Simulation:
 
     @property
     def particles(self) -> Any:
-        """The `Particles` now, which later steps leave unchanged, or None. Assign to replace them."""
+        """The `Particles` now, or None. Later steps leave them unchanged. Assign to replace."""
         self._require_whole()
         self._shared = True
         return self._state.particles if self._has_particles else None
@@ -156,16 +156,19 @@ class Simulation:
 
         Steps are equal if `dt` (the longest step) or `steps` is given, and otherwise chosen for
         accuracy; one that is too long for the gas is cut into several. ``callback(simulation)``
-        runs after each step, may assign the particles and the gas, and
-        stops the run by returning True. `checkpoint` is a path that is saved every ten minutes,
-        at the end, and on Ctrl-C or SIGTERM. The same call takes up a run that was stopped.
+        runs after each step, may assign the particles and the gas, and stops the run by returning
+        True. `checkpoint` is a path that is saved every ten minutes, at the end, and on Ctrl-C or
+        SIGTERM. The same call takes up a run that was stopped.
         """
         self._require_whole()
         if callback is not None and not callable(callback):
             raise TypeError(f"callback is a {type(callback).__name__}; expected a function")
         if checkpoint is not None:
             require_writable(checkpoint)
-        self._schedule(self._as_time(until, "until"), dt, steps)
+        until = self._as_time(until, "until")
+        if self._state.gas is not None and until < self.time:
+            raise ValueError(f"until is {until}, before {self.time}; gas can't run backwards")
+        self._schedule(until, dt, steps)
         in_place = len(self._state.particles) > MOST_PARTICLES_TO_COPY or self._state.gas
         with Signals(bool(in_place) or checkpoint is not None) as signals:
             try:
@@ -218,12 +221,6 @@ class Simulation:
         """Take a step, or many small ones, and say whether the callback wants to stop."""
         state, stepper = self._state, self._stepper
         is_large = len(state.particles) > MOST_PARTICLES_TO_COPY
-        if state.gas is not None and state.schedule and state.schedule.until < state.time:
-            self._state = state._replace(schedule=None)
-            raise ValueError(
-                f"until is {state.schedule.until}; expected {state.time} or later: "
-                "gas can't run backwards"
-            )
         following = None if callback or state.gas else run_orbits(stepper, state)
         flows = isinstance(stepper, GasStepper) and not callback and stepper.can_flow(state)
         step = None if following or flows else stepper.plan(state)
@@ -292,5 +289,5 @@ class Simulation:
         return simulation
 
     def __repr__(self) -> str:
-        gas = " and gas" if self._state.gas else ""
-        return f"<Simulation: {len(self._state.particles)} particles{gas} at time {self.time:g}, gravity={self.gravity}>"
+        parts = f"{len(self._state.particles)} particles{' and gas' * bool(self._state.gas)}"
+        return f"<Simulation: {parts} at time {self.time:g}, gravity={self.gravity}>"
