@@ -72,10 +72,31 @@ def _overlaps(cells: int, points: int, periodic: bool) -> Any:
     return sparse.csr_array((shares.ravel(), (rows.ravel(), columns.ravel())), shape)
 
 
+@parallel
+def _multiply(start: int, stop: int, matrix: Any, values: Array, out: Array) -> None:
+    """A sparse matrix times the middle axis of `values`. The items are `out`'s first two axes."""
+    starts, columns, weights = matrix
+    outer, row = divmod(start, out.shape[1])
+    for _ in range(start, stop):
+        result = pointer(out[outer, row], 0)
+        for entry in range(starts[row], starts[row + 1]):
+            source, weight = pointer(values[outer, columns[entry]], 0), weights[entry]
+            for i in range(out.shape[2]):
+                result[i] += weight * source[i]
+        outer, row = (outer, row + 1) if row + 1 < out.shape[1] else (outer + 1, 0)
+
+
 def _resampled(values: Array, matrices: list[Any]) -> Array:
-    for matrix in matrices:  # each turn moves the axis that it has done to the back
-        flat = matrix @ values.reshape(len(values), -1)
-        values = np.moveaxis(flat.reshape(-1, *values.shape[1:]), 0, -1)
+    """Each of the last three axes times its matrix."""
+    for axis, matrix in enumerate(matrices, values.ndim - 3):
+        before, after = values.shape[:axis], values.shape[axis + 1 :]
+        out = np.zeros((math.prod(before), matrix.shape[0], math.prod(after)), values.dtype)
+        job = (
+            (matrix.indptr, matrix.indices, matrix.data),
+            values.reshape(len(out), -1, out.shape[2]),
+        )
+        _multiply(len(out) * matrix.shape[0], 3e-9 * out.size, *job, out)
+        values = out.reshape(*before, -1, *after)
     return values
 
 
@@ -119,6 +140,5 @@ class CellGravity:
                 _differentiate(lines, 1e-9 * values.size, mesh, self._first, scales, values)
             else:
                 values = poisson.values[self._region][None].copy()
-        if self._weights:
-            values = np.stack([_resampled(part, [m.T for m in self._weights]) for part in values])
+        values = _resampled(values, [matrix.T.tocsr() for matrix in self._weights])
         return of_particles[wanted[1]], CellField(values, unit)

@@ -56,12 +56,17 @@ STATUS = np.dtype(
 
 
 @jitable
-def even_step(time: float, until: float, longest: float, parity: int) -> tuple[float, float]:
+def next_step(
+    time: float, until: float, longest: float, parity: int, wanted: float
+) -> tuple[float, float]:
     """The next step and the time at its end, or a step of 0 if it collapses.
 
-    The steps that are left are made equal, and to end on an even count, because only a pair of
-    split steps with their axes in opposite orders is of second order.
+    A step that is `wanted` (else 0) goes to `until` at once, if that is stable. Otherwise the steps
+    that are left are made equal, and to end on an even count, because only a pair of split steps
+    with their axes in opposite orders is of second order.
     """
+    if wanted and until - time <= longest:
+        return min(wanted, until - time), until
     if not longest * _MOST_STEPS > max(abs(time), abs(until)):
         return 0.0, time
     count = max(math.ceil((until - time) / longest), 1)
@@ -72,10 +77,10 @@ def even_step(time: float, until: float, longest: float, parity: int) -> tuple[f
 
 @cache
 def driver(scheme: Scheme) -> Callable[..., bool]:
-    """``drive(team, shares, grid, plan, scratch, findings, until, last_step, budget)``.
+    """``drive(team, shares, grid, plan, scratch, findings, goals, wanted, budget)``.
 
-    It finishes the step under way, and takes more until the time is `until` or the count of steps
-    is `last_step`. It returns False if it stopped sooner, after `budget` blocks of a task.
+    It finishes the step under way, and takes more through each of the times in `goals`, or until
+    they collapse. It returns False if it stopped sooner, after `budget` blocks of a task.
     """
     sweep, mix, survey = sweeper(scheme), mixer(scheme), surveyor(scheme)
     is_unsplit = scheme.weno
@@ -120,18 +125,22 @@ def driver(scheme: Scheme) -> Callable[..., bool]:
         plan: Array,
         scratch: Array,
         found: Array,
-        until: float,
-        last_step: int,
+        goals: Array,
+        wanted: float,
         budget: int,
     ) -> bool:
         grid = Grid(*arrays)
-        status = grid.status[0]
+        status, goal = grid.status[0], 0
         while not status.hopeless:
             if status.row == IDLE:
-                if status.time == until or status.steps >= last_step:
+                while goal < len(goals) and goals[goal] <= status.time:
+                    goal += 1
+                if goal == len(goals):
                     break
                 longest = status.courant / status.rate
-                status.dt, status.end = even_step(status.time, until, longest, status.parity)
+                status.dt, status.end = next_step(
+                    status.time, goals[goal], longest, status.parity, wanted
+                )
                 if status.dt == 0:
                     break
                 status.row = 0

@@ -113,7 +113,7 @@ def flux_loop(scheme: Scheme) -> Callable[..., None]:
     def find_fluxes(strip: Strip, sweep: Sweep, work: Pointer, upcoming: Blocks) -> None:
         step, next_block = strip.spacing, upcoming.cells
         count = strip.size + (2 * halo - 1) * step
-        # In one loop, the divisions would wait for each other: three are 1.4 times as quick.
+        # In one loop, the divisions would wait for each other: three are a tenth quicker.
         for j in range(0, count, width):
             find_waves(pointer(work, j), step, sweep.gamma)
         for j in range(0, 0 if sweep.hll else count, width):
@@ -121,6 +121,8 @@ def flux_loop(scheme: Scheme) -> Callable[..., None]:
         for j in range(0, 0 if sweep.hll else count, width):
             find_hllc(pointer(work, j), step, sweep.gamma)
             for variable in range(fields):
+                prefetch(next_block, variable * width)
+            for variable in range(fields, fields + sweep.species):
                 prefetch(next_block, variable * width)
             next_block = pointer(next_block, upcoming.stride)
         # HLLC lets rows that lie side by side in a shock drift apart: the carbuncle.

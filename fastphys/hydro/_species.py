@@ -54,7 +54,8 @@ def _profile(scheme: Scheme) -> Callable[..., tuple[Lanes, Lanes, Lanes]]:
         a, b, c, d = rises(values, i, step)
         low, high = -quartic((d, c, b, a)), quartic((a, b, c, d))
         allowed = absolute(clipped(b, b, c)) + absolute(clipped(c - b, b - a, d - c))
-        allowed = minimum(allowed, load(values, i, width))
+        x = load(values, i, width)
+        allowed = minimum(allowed, minimum(x, absolute(1 - x)))
         return low, high, safe_part(maximum(absolute(low), absolute(high)), allowed)
 
     return curved if scheme.weno else linear

@@ -1,6 +1,5 @@
 """Python's side of the compiled loop over steps."""
 
-import math
 from functools import cached_property
 from typing import Any
 from weakref import WeakSet
@@ -8,13 +7,14 @@ from weakref import WeakSet
 import numpy as np
 
 from fastphys._core.errors import StepError
+from fastphys._core.inputs import Array
 from fastphys._core.threads import BATCH_SECONDS, share_count, with_team
 from fastphys.hydro._driver import FINDINGS, driver
 from fastphys.hydro._plans import IDLE, plan
 from fastphys.hydro._store import Store
 
 _SECONDS_A_BLOCK = {False: 7e-8, True: 2e-7}  # in a sweep, by whether it is WENO
-_ANY_NUMBER = 2**62
+_NO_GOALS = np.empty(0)
 
 
 class Engine:
@@ -34,7 +34,7 @@ class Engine:
         seconds = each * len(store.arrays[1]) * is_divisible
         return driver(store.scheme), 4 * seconds, int(BATCH_SECONDS / each)
 
-    def _drive(self, until: float, last_step: int) -> bool:
+    def _drive(self, goals: Array, wanted: float) -> bool:
         (drive, seconds, budget), store = self._costs, self._store
         shares = share_count(seconds)
         if self._equipment[0] != shares:
@@ -43,13 +43,13 @@ class Engine:
             )
             tasks = plan(store.axes, store.scheme.weno, shares)
             self._equipment = shares, (store.arrays, tasks, scratch, np.zeros((shares, FINDINGS)))
-        return with_team(drive, shares, *self._equipment[1], until, last_step, budget * shares)
+        return with_team(drive, shares, *self._equipment[1], goals, wanted, budget * shares)
 
     def settled(self) -> Store:
         """The store, once any step under way is finished."""
         status = self.status
         while status["row"] != IDLE and not status["hopeless"]:
-            self._drive(math.inf, 0)
+            self._drive(_NO_GOALS, 0.0)
         if status["hopeless"]:
             cell, real = self._store.cell_at(int(status["hopeless"]) - 1), self._store.scheme.real
             raise StepError(
@@ -69,9 +69,9 @@ class Engine:
         status["dt"], status["end"], status["row"] = dt, end, 0
         self.settled()
 
-    def run(self, until: float, briefly: bool = False) -> bool:
-        """Take chosen steps to `until`, or for a moment; False if they collapse before that."""
-        while not (stopped := self._drive(until, _ANY_NUMBER)) and not briefly:
+    def run(self, goals: Array, wanted: float = 0.0, briefly: bool = False) -> bool:
+        """Step through the times in `goals`, or for a moment; False if the steps collapse."""
+        while not (stopped := self._drive(goals, wanted)) and not briefly:
             pass
         self.settled()
-        return not stopped or bool(self.status["time"] == until)
+        return not stopped or bool(self.status["time"] == goals[-1])

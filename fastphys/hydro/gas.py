@@ -193,7 +193,7 @@ class Gas:
         """Take equal, stable steps that fill `duration` exactly, and return their number."""
         engine, duration = self._to_change(), _as_duration(duration, "duration")
         before = int(engine.status["steps"])
-        if not engine.run(float(engine.status["time"]) + duration):
+        if not engine.run(np.array([engine.status["time"] + duration])):
             raise self._collapse(engine.stable_step)
         return int(engine.status["steps"]) - before
 

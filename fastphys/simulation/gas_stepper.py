@@ -13,13 +13,14 @@ from fastphys.gravity import ParticleMesh
 from fastphys.gravity._cells import CellField, CellGravity
 from fastphys.gravity.solver import Wanted
 from fastphys.hydro import Gas
-from fastphys.hydro._driver import even_step
+from fastphys.hydro._driver import next_step
 from fastphys.hydro._layout import DENSITY, VELOCITY
-from fastphys.simulation.schedule import Schedule, after_step, equal_step
+from fastphys.simulation.schedule import Schedule, after_step, equal_step, equal_steps
 from fastphys.simulation.stepper import FEWEST_STEPS, Physics, State, Stepper, advanced
 
 #: Larger gas has no copy to fall back on, which would cost a fifth of a step.
 MOST_CELLS_TO_COPY = 2**18
+_GOALS = 4096  # equal steps in a compiled call
 _FALL_A_STEP = 0.4  # of sqrt(cell / a); a kick then adds 0.08 to the Courant number
 _RADIANS_A_STEP = 0.2  # of the densest cell's frequency, sqrt(4π G rho)
 
@@ -114,19 +115,18 @@ class GasStepper(Stepper):
         if schedule.until < state.time:  # a callback has added gas
             raise StepError(f"the run turns back at time {state.time}; gas can't run backwards")
         self._starting_acceleration(state)
-        longest, end = min(gas._engine.stable_step, self._fall_step()), schedule.until
-        if schedule.total:
-            dt, end = equal_step(schedule)
-            if end - state.time <= longest:
-                return min(dt, end - state.time), end
-        elif rate := self._rate(state, schedule)[0] + self._gas_rate(schedule):
+        longest = min(gas._engine.stable_step, self._fall_step())
+        wanted, goal = equal_step(schedule) if schedule.total else (0.0, schedule.until)
+        if not wanted and (rate := self._rate(state, schedule)[0] + self._gas_rate(schedule)):
             longest = min(longest, rate**-0.5)
-        dt, end = even_step(state.time, end, longest, int(gas._engine.status["parity"]))
+        dt, end = next_step(state.time, goal, longest, int(gas._engine.status["parity"]), wanted)
         if dt == 0:
             raise gas._collapse(longest)
         return dt, end
 
     def _fall_step(self) -> float:
+        if not self._pulls:
+            return math.inf
         rates = np.zeros(len(self._gas.shape))
         for values, unit in self._pulls:
             parts = values.reshape(len(values), -1)
@@ -180,18 +180,22 @@ class GasStepper(Stepper):
         return following
 
     def can_flow(self, state: State) -> bool:
-        """Whether `flow` applies: to gas by itself, that chooses its steps."""
-        is_alone = not (self._has_forces or len(state.particles))
-        return is_alone and state.schedule is not None and not state.schedule.total
+        """Whether `flow` applies: to gas by itself."""
+        return not (self._has_forces or len(state.particles))
 
     def flow(self, state: State) -> State:
-        """A tenth of a second's worth of the steps that `take` would take, in one compiled call."""
+        """Up to a tenth of a second of the steps that `take` would take, in one compiled call."""
         gas, schedule, none = state.gas, state.schedule, state.particles._positions
         assert gas is not None and schedule is not None
+        wanted, goals = (
+            equal_steps(schedule, _GOALS) if schedule.total else (0.0, np.array([schedule.until]))
+        )
         with self._changing(gas) as engine:
-            if not engine.run(schedule.until, briefly=True):
+            if not engine.run(goals, wanted, briefly=True):
                 raise gas._collapse(engine.stable_step)
-        return advanced(state, none, none, gas.time, float(engine.status["dt"]), schedule)
+        done = schedule.done + int(np.searchsorted(goals, gas.time, "right"))
+        dt, schedule = float(engine.status["dt"]), schedule._replace(done=done)
+        return advanced(state, none, none, gas.time, dt, schedule)
 
     def energy(self, state: State) -> float:
         gas = state.gas

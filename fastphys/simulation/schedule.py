@@ -3,7 +3,9 @@
 import math
 from typing import Any, NamedTuple
 
-from fastphys._core.inputs import as_count, as_number
+import numpy as np
+
+from fastphys._core.inputs import Array, as_count, as_number
 from fastphys._core.jit import jitable
 
 _MOST_STEPS = 2**46  # a step shorter than this part of the time is lost in its rounding
@@ -62,6 +64,13 @@ def equal_step(schedule: Schedule) -> tuple[float, float]:
     start, until, total, done, _ = schedule
     dt = (until - start) / total
     return dt, until if done + 1 == total else start + dt * (done + 1)
+
+
+def equal_steps(schedule: Schedule, most: int) -> tuple[float, Array]:
+    """As `equal_step`, with the ends of up to `most` steps."""
+    start, until, total, done, _ = schedule
+    dt, numbers = equal_step(schedule)[0], np.arange(done, min(done + most, total)) + 1
+    return dt, np.where(numbers == total, until, start + dt * numbers)
 
 
 @jitable

@@ -127,6 +127,16 @@ def test_gas_at_rest_does_not_change(reconstruction, real, rng):
     assert (gas.pressure == 0.75).all() and not gas.velocity.any()
 
 
+def test_a_dye_stays_between_zero_and_one(reconstruction):
+    x, y = centres((48, 48))
+    velocity = [np.sin(2 * np.pi * y), 0.5 * np.sin(2 * np.pi * x)]
+    gas = Gas(
+        1 + x, velocity, 2, box=1, scalars=[abs(x - 0.5) < 0.2], reconstruction=reconstruction
+    )
+    gas.advance(1.0)
+    assert 0 <= gas.scalars.min() < gas.scalars.max() <= 1 + 1e-12
+
+
 @each_dtype
 def test_leblanc(reconstruction, real):
     left, right = (1, 0, 0.1 * 2 / 3), (1e-3, 0, 1e-10 * 2 / 3)

@@ -50,6 +50,15 @@ def test_jeans_modes_grow_at_the_right_rate_and_in_place(shape, mesh, options, c
     assert abs(mode.imag) < 1e-4 * mode.real
 
 
+def test_cold_gas_that_falls_from_rest_keeps_its_entropy():
+    simulation, _ = jeans((128, 1, 1), (128, 1, 1), 1e-14, amplitude=0.2)
+    simulation.gas = simulation.gas.replace(velocity=0)
+    simulation.run(2.0)
+    gas = simulation.gas
+    assert gas.density.max() > 2
+    assert_allclose(gas.pressure / gas.density ** (5 / 3), 0.6e-14, rtol=0.01)
+
+
 def test_a_collapse_keeps_its_momentum_and_converges_in_energy():
     errors = []
     for cells in 64, 128, 256:
@@ -145,6 +154,14 @@ def test_equal_steps_are_cut_only_if_they_are_unstable(options, count):
     simulation, times = fp.Simulation(gas=Gas(np.ones(100), 0, 0.6, box=1)), []
     simulation.run(0.2, callback=lambda s: times.append(s.time), **options)
     assert len(times) == count and 0.1 in times and times[-1] == 0.2
+
+
+@pytest.mark.parametrize("steps", [3, 5000])
+def test_equal_steps_give_the_same_bits_without_a_callback(steps):
+    quick, slow = (fp.Simulation(gas=sedov((40,)), time=0.3) for _ in range(2))
+    quick.run(0.4, steps=steps), slow.run(0.4, steps=steps, callback=lambda _: None)
+    assert_array_equal(fields(quick.gas), fields(slow.gas))
+    assert (quick.time, quick.last_dt) == (0.4, slow.last_dt)
 
 
 def test_a_callback_cools_the_gas_and_forms_stars():
