@@ -1,6 +1,7 @@
 """Run the benchmarks, and write the tables and plots of docs/performance.md.
 
-``python -m bench.report`` takes about fifteen minutes; ``--reuse`` redraws from the last results.
+``python -m bench.report`` takes about twenty minutes. Name areas, such as ``mesh costs``, to redo
+only their tables.
 """
 
 import json
@@ -18,7 +19,7 @@ from bench import costs
 from fastphys._core import target
 
 ROOT = Path(__file__).parent.parent
-RESULTS, COSTS = ROOT / "bench/results/benchmarks.json", ROOT / "bench/results/costs.json"
+RESULTS, AREAS = ROOT / "bench/results", ("gravity", "mesh", "hydro", "costs")
 PAGE, PLOT = ROOT / "docs/performance.md", ROOT / "docs/images/scaling.png"
 PACKAGES = (
     "numba",
@@ -116,32 +117,40 @@ def machine(results):
     )
 
 
-def main():
-    if "--reuse" not in sys.argv:
-        RESULTS.parent.mkdir(exist_ok=True)
-        options = ["-q", "--benchmark-quiet", f"--benchmark-json={RESULTS}"]
-        subprocess.run([sys.executable, "-m", "pytest", "bench", *options], cwd=ROOT, check=True)
-        COSTS.write_text(json.dumps(list(costs.measure())))
-    results, tables = json.loads(RESULTS.read_text()), defaultdict(lambda: defaultdict(list))
+def sections_of(area):
+    """Measure an area, and return the text of its marked sections."""
+    if area == "costs":
+        return {"costs": markdown(["what", "measured", "target: under"], costs.measure())}
+    RESULTS.mkdir(exist_ok=True)
+    options = [f"bench/test_{area}.py", "-q", "--benchmark-quiet", "--benchmark-json"]
+    file = RESULTS / f"{area}.json"
+    subprocess.run([sys.executable, "-m", "pytest", *options, file], cwd=ROOT, check=True)
+    results, tables = json.loads(file.read_text()), defaultdict(lambda: defaultdict(list))
     for benchmark in results["benchmarks"]:
         run = benchmark["extra_info"] | {"seconds": benchmark["stats"]["min"]}
         tables[run["table"]][run["case"]].append(run)
 
-    figure = Figure(figsize=(10, 4), layout="constrained")
-    left, right = figure.subplots(1, 2)
-    sections = {"scaling": scaling(tables.pop("scaling"), left), "machine": machine(results)}
-    sections["rates"] = rate_table(tables.pop("rates"))
-    draw_pair_rates(tables["direct"], right)
-    figure.savefig(PLOT, dpi=100)
-    sections |= {name: ratio_table(cases) for name, cases in tables.items()}
-    sections["costs"] = markdown(
-        ["what", "measured", "target: under"], json.loads(COSTS.read_text())
-    )
-    marked = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)
-    page = marked.sub(
-        lambda m: f"<!-- {m[1]} -->\n{sections[m[1]]}\n<!-- end -->", PAGE.read_text("utf-8")
-    )
-    PAGE.write_text(page, "utf-8")
+    sections = {"machine": machine(results)}
+    if "scaling" in tables:
+        figure = Figure(figsize=(10, 4), layout="constrained")
+        left, right = figure.subplots(1, 2)
+        sections["scaling"] = scaling(tables.pop("scaling"), left)
+        draw_pair_rates(tables["direct"], right)
+        figure.savefig(PLOT, dpi=100)
+    for name, cases in tables.items():
+        sections[name] = (rate_table if name == "rates" else ratio_table)(cases)
+    return sections
+
+
+def main():
+    for area in sys.argv[1:] or AREAS:
+        if area not in AREAS:
+            sys.exit(f"no area is called {area!r}; expected some of {', '.join(AREAS)}")
+        sections, page = sections_of(area), PAGE.read_text("utf-8")
+        for name, text in sections.items():
+            marked = f"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)"
+            page = re.sub(marked, lambda _, text=text: text + "\n", page, count=1, flags=re.DOTALL)
+        PAGE.write_text(page, "utf-8")
 
 
 if __name__ == "__main__":

@@ -65,10 +65,13 @@ def test_weno_to_an_error_of_1e_4(race, contender):
 
 
 @pytest.mark.parametrize("contender", ["fastphys", "Athena++"])
-@pytest.mark.parametrize(("shape", "target"), [((160, 80, 80), 10), ((700, 350), 6)])
-def test_against_athena(race, shape, target, contender, tmp_path):
-    wave = Wave(shape, "float64", 1.0)
-    athena, case = hydro_peers.athena(shape, wave.box, tmp_path), f"{wave.name}, one period"
+@pytest.mark.parametrize(
+    ("shape", "ours", "target"), [((160, 80, 80), (160, 80, 80), 10), ((700, 350), (770, 385), 6)]
+)
+def test_against_athena(race, shape, ours, target, contender, tmp_path):
+    """On fine 2-D grids, fastphys needs a tenth more cells along each axis for the same error."""
+    wave, case = Wave(ours, "float64", 1.0), f"{Wave(shape, 'float64', 1.0).name}, one period"
+    athena = hydro_peers.athena(shape, wave.box, tmp_path)
     if contender == "fastphys":
         return race("hydro", case, contender, wave.run, target=target)
     error = race("hydro", case, contender, athena, target=target, once=True)

@@ -35,6 +35,26 @@ def irfftn(modes: Array, shape: Shape) -> Array:
     return fft.irfftn(modes, shape, overwrite_x=True, workers=thread_count())
 
 
+def fftn(wave: Array) -> Array:
+    from scipy import fft
+
+    return fft.fftn(wave, workers=thread_count())
+
+
+def ifftn(modes: Array) -> Array:
+    """The inverse of `fftn`. It may overwrite `modes`."""
+    from scipy import fft
+
+    return fft.ifftn(modes, overwrite_x=True, workers=thread_count())
+
+
+def cosine_transform(field: Array, inverse: bool = False) -> Array:
+    """The orthonormal transform of a field that is mirrored in the faces of its box."""
+    from scipy import fft
+
+    return (fft.idctn if inverse else fft.dctn)(field, norm="ortho", workers=thread_count())
+
+
 def even_transform(octant: Array) -> Array:
     """The transform of a field that is even along every axis, from and to its points 0..n/2."""
     from scipy import fft

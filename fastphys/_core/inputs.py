@@ -70,7 +70,7 @@ def read_only(array: Array) -> Array:
     return view
 
 
-def _is_ready(value: Any) -> bool:
+def is_ready(value: Any) -> bool:
     """Whether kernels can take `value` as it is. Small calls spend their time on such tests."""
     if type(value) is not np.ndarray:
         return False
@@ -89,7 +89,7 @@ def as_input(array: Array, real: Real | None = None) -> Array:
 
 def as_points(value: Any, name: str) -> Array:
     """An (N, 3) input array. Whether it is finite is left to the caller."""
-    if _is_ready(value) and value.shape[1:] == (3,):
+    if is_ready(value) and value.shape[1:] == (3,):
         return value
     array = as_numbers(value, name)
     if array.shape == (0,):
@@ -101,7 +101,7 @@ def as_points(value: Any, name: str) -> Array:
 
 def as_per_particle(value: Any, name: str, count: int) -> Array:
     """One number for all, or one for each of `count` particles, as a 1-D input array."""
-    if _is_ready(value) and value.shape == (count,):
+    if is_ready(value) and value.shape == (count,):
         return value
     if type(value) is float:
         return np.array((value,))

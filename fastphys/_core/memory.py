@@ -104,3 +104,54 @@ def prefetch(typing: Any, source: Any, index: Any) -> Any:
         call_external(builder, "llvm.prefetch.p0", ir.VoidType(), [address, read, keep, data])
 
     return types.none(source, types.intp), emit
+
+
+def _transposed(builder: Any, rows: list[Any], within: int) -> list[Any]:
+    """Shuffles that x86 and Arm have: whole 128-bit parts change places, then their insides."""
+    count = len(rows)
+
+    def mix(gap: int, low: Any, high: Any) -> list[tuple[Any, Any]]:
+        orders = [
+            ir.Constant(ir.VectorType(ir.IntType(32), count), [pick(i) for i in range(count)])
+            for pick in (low, high)
+        ]
+        pairs = [(rows[i], rows[i + gap]) for i in range(count) if not i & gap]
+        return [tuple(builder.shuffle_vector(*pair, order) for order in orders) for pair in pairs]
+
+    gap = count // 2
+    while gap >= within:
+        low, high = (
+            lambda i, g=gap, up=up: (i & ~g | up * g) + count * bool(i & g) for up in (0, 1)
+        )
+        firsts = (i for i in range(count) if not i & gap)
+        for i, pair in zip(firsts, mix(gap, low, high)):
+            rows[i], rows[i + gap] = pair
+        gap //= 2
+    for _ in range(within.bit_length() - 1):
+        low, high = (
+            lambda i, up=up: i - i % within + (i % within + up * within) // 2 + count * (i % 2)
+            for up in (0, 1)
+        )
+        rows = [row for pair in mix(within // 2, low, high) for row in pair]
+    return rows
+
+
+@intrinsic(prefer_literal=True)
+def transpose(typing: Any, source: Any, step: Any, target: Any, pitch: Any, count: Any) -> Any:
+    """Copy a square of `count` vectors, `step` apart, to vectors `pitch` apart, transposed."""
+    if not isinstance(count, types.IntegerLiteral):
+        return None
+    size, bits = count.literal_value, source.dtype.bitwidth
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
+        kind = context.get_value_type(Vector(source.dtype, size)).as_pointer()
+
+        def address(start: Any, stride: Any, row: int) -> Any:
+            offset = builder.mul(stride, stride.type(row))
+            return builder.bitcast(builder.gep(start, [offset], inbounds=True), kind)
+
+        rows = [builder.load(address(*values[:2], i), align=bits // 8) for i in range(size)]
+        for i, row in enumerate(_transposed(builder, rows, 128 // bits)):
+            builder.store(row, address(*values[2:4], i), align=bits // 8)
+
+    return types.none(source, types.intp, target, types.intp, count), emit

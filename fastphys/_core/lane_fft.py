@@ -1,0 +1,211 @@
+"""An FFT for compiled code that transforms one signal in each lane, and so needs no shuffles.
+
+It is made for convolution, and gives up two things that convolution doesn't need.
+
+- The modes come in no useful order. The inverse takes them as they lie.
+- It evaluates a polynomial at the roots of x^n = i, not of x^n = 1, so a product wraps round with a
+  factor of i. In return, 2n real numbers are transformed as they are, the first half as the real
+  parts and the second as the imaginary ones, with no pass to untangle them (Crandall's right-angle
+  convolution).
+
+A correlation with a real kernel is the product with the conjugate of its modes. A round trip
+multiplies by n.
+"""
+
+from collections.abc import Callable
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+
+from fastphys._core.inputs import Array, Real
+from fastphys._core.jit import jitable, subroutine
+from fastphys._core.memory import Pointer, load, pointer, stack, store
+from fastphys._core.simd import Lanes, fma
+from fastphys._core.target import lanes
+
+#: Cycles that a stage takes for a complex vector, roughly, by radix.
+STAGE_CYCLES = {2: 2.2, 3: 2.8, 4: 2.8, 5: 3.8, 8: 4.4}
+#: Numbers in a plan: the size, the count of stages, their radices, and the end of the twiddles.
+PLAN = 32
+Complex = tuple[Lanes, Lanes]
+
+
+def radices(size: int) -> list[int]:
+    """The stages of a size that has no prime factor above five."""
+    twos = (size & -size).bit_length() - 1
+    stages = [8] * (twos % 2 if twos > 1 else 0) + [2] * (twos == 1)
+    for radix in 5, 3, 4:
+        while size // int(np.prod(stages)) % radix == 0:
+            stages.append(radix)
+    return stages
+
+
+@cache
+def sizes(most: int) -> tuple[Array, Array]:
+    """Every size up to `most`, and the cycles of its transform for each complex vector."""
+    powers = [base ** np.arange(int(np.log(most) / np.log(base)) + 2.0) for base in (2, 3, 5)]
+    every = np.sort(np.einsum("i,j,k->ijk", *powers), axis=None)
+    every = every[every <= most].astype(np.intp)
+    return every, np.array([sum(map(STAGE_CYCLES.__getitem__, radices(int(n)))) for n in every])
+
+
+@lru_cache(maxsize=64)
+def plan(size: int, real: Real) -> tuple[Array, Array]:
+    """The plan and the twiddles of a size. Each stage splits x^m = c into `radix` such factors."""
+    stages, angles, twiddles = radices(size), np.array([np.pi / 2]), [np.empty(0, complex)]
+    for radix in stages:
+        twiddles.append(np.exp(1j * np.outer(angles / radix, np.arange(1, radix))).ravel())
+        angles = ((angles[:, None] - 2 * np.pi * np.arange(radix)) / radix).ravel()
+    table = np.concatenate(twiddles).view(np.float64).astype(real)
+    numbers = np.zeros(PLAN, np.intp)
+    numbers[: 2 + len(stages)], numbers[-1] = (size, len(stages), *stages), len(table)
+    return numbers, table
+
+
+@jitable
+def _sum_and_gap(a: Complex, b: Complex) -> tuple[Complex, Complex]:
+    return (a[0] + b[0], a[1] + b[1]), (a[0] - b[0], a[1] - b[1])
+
+
+@jitable
+def _turned(z: Complex) -> Complex:
+    """Times -i."""
+    return z[1], -z[0]
+
+
+@jitable
+def times(z: Complex, real: Lanes, imaginary: Lanes) -> Complex:
+    return fma(z[0], real, -(z[1] * imaginary)), fma(z[0], imaginary, z[1] * real)
+
+
+@jitable
+def _four(a: Complex, b: Complex, c: Complex, d: Complex) -> tuple[Complex, ...]:
+    (even, first), (odd, second) = _sum_and_gap(a, c), _sum_and_gap(b, d)
+    (y0, y2), (y1, y3) = _sum_and_gap(even, odd), _sum_and_gap(first, _turned(second))
+    return y0, y1, y2, y3
+
+
+def _butterfly(radix: int, width: int) -> tuple[Callable[..., Any], ...]:
+    """``get``, ``put`` and ``transform``, for `radix` complex vectors that stay in registers."""
+    angles = 2 * np.pi * np.outer(np.arange(radix), np.arange(radix)) / radix
+    cosines, sines, half = np.cos(angles), np.sin(angles), radix // 2
+
+    @jitable
+    def get(z: Pointer, k: int) -> Complex:
+        return load(z, 2 * k * width, width), load(z, (2 * k + 1) * width, width)
+
+    @jitable
+    def put(z: Pointer, k: int, value: Complex) -> None:
+        store(z, 2 * k * width, value[0])
+        store(z, (2 * k + 1) * width, value[1])
+
+    @jitable
+    def two(z: Pointer, out: Pointer) -> None:
+        total, gap = _sum_and_gap(get(z, 0), get(z, 1))
+        put(out, 0, total)
+        put(out, 1, gap)
+
+    @jitable
+    def four(z: Pointer, out: Pointer) -> None:
+        modes = _four(get(z, 0), get(z, 1), get(z, 2), get(z, 3))
+        for k in range(4):
+            put(out, k, modes[k])
+
+    @jitable
+    def eight(z: Pointer, out: Pointer) -> None:
+        even = _four(get(z, 0), get(z, 2), get(z, 4), get(z, 6))
+        odd = _four(get(z, 1), get(z, 3), get(z, 5), get(z, 7))
+        for k in range(4):
+            term = _turned(odd[k]) if k > 1 else odd[k]
+            if k % 2:
+                term = (term[0] + term[1]) * 0.5**0.5, (term[1] - term[0]) * 0.5**0.5
+            total, gap = _sum_and_gap(even[k], term)
+            put(out, k, total)
+            put(out, k + 4, gap)
+
+    @jitable
+    def prime(z: Pointer, out: Pointer) -> None:
+        mean = get(z, 0)
+        for j in range(1, half + 1):
+            total, gap = _sum_and_gap(get(z, j), get(z, radix - j))
+            put(z, j, total)
+            put(z, radix - j, gap)
+            mean = mean[0] + total[0], mean[1] + total[1]
+        put(out, 0, mean)
+        for k in range(1, half + 1):
+            even, odd = get(z, 0), get(z, radix - 1)
+            odd = odd[0] * sines[k, 1], odd[1] * sines[k, 1]
+            for j in range(1, half + 1):
+                total, gap = get(z, j), get(z, radix - j)
+                even = fma(total[0], cosines[k, j], even[0]), fma(total[1], cosines[k, j], even[1])
+                if j > 1:
+                    odd = fma(gap[0], sines[k, j], odd[0]), fma(gap[1], sines[k, j], odd[1])
+            ahead, back = _sum_and_gap(even, _turned(odd))
+            put(out, k, ahead)
+            put(out, radix - k, back)
+
+    return get, put, {2: two, 4: four, 8: eight}.get(radix, prime)
+
+
+def _stage(radix: int, real: Real, forward: bool) -> Callable[..., None]:
+    width = lanes(real)
+    (get, put, transform), room = _butterfly(radix, width), 2 * radix * width
+
+    @jitable
+    def stage(parts: Any, step: int, blocks: int, span: int, twiddles: Pointer) -> None:
+        """Each of `blocks` runs of `radix` times `span` points has its own twiddles."""
+        z, out, reach = stack(real, room), stack(real, room), span * step
+        at = left = 0
+        twiddles = pointer(twiddles, -2 * radix)
+        for _ in range(blocks * span):  # one flat loop, because late stages have a span of one
+            twiddles = pointer(twiddles, 0 if left else 2 * radix - 2)
+            left = left - 1 if left else span - 1
+            re, im = pointer(parts[0], at), pointer(parts[1], at)
+            for k in range(radix):
+                value = load(re, k * reach, width), load(im, k * reach, width)
+                if forward and k:
+                    value = times(value, twiddles[2 * k], twiddles[2 * k + 1])
+                put(z, k, value)
+            transform(z, out)
+            for k in range(radix):
+                value = get(out, k)
+                if k and not forward:
+                    value = times(value, twiddles[2 * k], twiddles[2 * k + 1])
+                store(re, k * reach, value[0])
+                store(im, k * reach, value[1])
+            at += step if left else step + (radix - 1) * reach
+
+    return stage
+
+
+@cache
+def transformer(real: Real, forward: bool) -> Callable[[Pointer, Pointer, int, Pointer, Pointer], None]:
+    """``transform(real_parts, imaginary_parts, step, plan, twiddles)``, in place."""
+    two, three, four, five, eight = (_stage(radix, real, forward) for radix in STAGE_CYCLES)
+
+    @subroutine
+    def transform(re: Pointer, im: Pointer, step: int, plan: Pointer, twiddles: Pointer) -> None:
+        size, count = np.uint32(plan[0]), plan[1]
+        # With its parts exchanged, a number meets the conjugates of the same factors.
+        parts, done = (re, im) if forward else (im, re), 1
+        twiddles = pointer(twiddles, 0 if forward else plan[PLAN - 1])
+        for number in range(count):
+            radix = plan[2 + number] if forward else plan[1 + count - number]
+            rest = np.intp(size // np.uint32(done * radix))
+            blocks, span = (done, rest) if forward else (rest, done)
+            used = 2 * (radix - 1) * blocks
+            factors = twiddles if forward else pointer(twiddles, -used)
+            if radix == 4:
+                four(parts, step, blocks, span, factors)
+            elif radix == 8:
+                eight(parts, step, blocks, span, factors)
+            elif radix == 3:
+                three(parts, step, blocks, span, factors)
+            elif radix == 5:
+                five(parts, step, blocks, span, factors)
+            else:
+                two(parts, step, blocks, span, factors)
+            twiddles, done = pointer(twiddles, used if forward else -used), done * radix
+
+    return transform

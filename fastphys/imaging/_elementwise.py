@@ -1,0 +1,59 @@
+"""Passes over flat arrays, a vector at a time, with sums that don't depend on the threads."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fastphys._core.inputs import Array
+from fastphys._core.jit import jitable
+from fastphys._core.memory import load
+from fastphys._core.simd import Lanes, lane_sum, like
+from fastphys._core.threads import parallel
+
+LANES = 16
+_CHUNK = 256 * LANES  # float32 sums of this many are still accurate
+_SECONDS_A_NUMBER = 2e-10
+
+
+def padded_size(size: int) -> int:
+    return -(-size // LANES) * LANES
+
+
+@jitable
+def at(array: Array, i: int) -> Lanes:
+    return load(array, i, LANES)
+
+
+@jitable
+def level_at(array: Array, i: int) -> Lanes:
+    """As `at`, where an array of a single vector stands for a uniform one."""
+    return load(array, i if len(array) > LANES else 0, LANES)
+
+
+def elementwise(formula: Callable[..., Any]) -> Callable[..., tuple[float, float]]:
+    """Turn ``formula(i, *arrays, *numbers)``, which returns two terms, into a pass that sums them.
+
+    The pass takes the arrays and the numbers, and covers the first array.
+    """
+    jitable(formula)
+
+    def run_chunks(start: int, stop: int, sums: Array, arguments: Any) -> None:
+        size = len(arguments[0])
+        for chunk in range(start, stop):
+            first = second = like(load(arguments[0], 0, LANES), 0)
+            for i in range(chunk * _CHUNK, min((chunk + 1) * _CHUNK, size), LANES):
+                terms = formula(i, *arguments)
+                first, second = first + terms[0], second + terms[1]
+            sums[0, chunk], sums[1, chunk] = lane_sum(first), lane_sum(second)
+
+    launch = parallel(run_chunks)
+
+    def run(*arguments: Any) -> tuple[float, float]:
+        size = len(arguments[0])
+        sums = np.empty((2, -(-size // _CHUNK)))
+        launch(sums.shape[1], _SECONDS_A_NUMBER * size * 3, sums, arguments)
+        first, second = sums.sum(axis=1).tolist()
+        return first, second
+
+    return run

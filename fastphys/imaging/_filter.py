@@ -1,0 +1,81 @@
+"""Kernels bound to a geometry, and the care that pixels which aren't ordinary numbers need."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fastphys._core.inputs import Array, Real
+from fastphys._core.threads import thread_count
+from fastphys.imaging._geometry import Geometry
+from fastphys.imaging._plans import plan_for
+
+_PLANS_KEPT = 4
+_ORDINARY = 2.0**-40, 2.0**40  # scales that can't overflow a result whose squares were finite
+#: ``reach(missing, outputs)``: which of so many outputs depend on a missing pixel.
+Reach = Callable[[Array, int], Array]
+#: ``run(source, target, scale)``, on flat arrays; False if it met a pixel that it can't take.
+Runner = Callable[[Array, Array, float], bool]
+
+
+def power_of_two(value: float) -> float:
+    """A power of two near a positive number, and 1 for zero. Scaling by it is exact."""
+    return math.ldexp(1.0, min(max(math.frexp(value)[1] - 1, -1000), 1000)) if value else 1.0
+
+
+def run_safely(run: Runner, reach: Reach, source: Array, target: Array, scale: float) -> None:
+    """Run on any source, also one that has missing pixels or huge ones."""
+    if not len(source) or (_ORDINARY[0] < scale < _ORDINARY[1] and run(source, target, scale)):
+        return
+    missing = ~np.isfinite(source)
+    known = np.where(missing, 0, source)
+    unit = power_of_two(float(max(known.max(), -known.min())))
+    run(np.multiply(known, 1 / unit, out=known, dtype=np.float64, casting="same_kind"), target, 1.0)
+    with np.errstate(over="ignore"):
+        np.multiply(target, np.float64(scale) * unit, out=target, dtype=np.float64, casting="same_kind")
+    if not np.isfinite(target).all():
+        raise ValueError(f"the result overflows {target.dtype}; expected other units, or a wider dtype")
+    if missing.any():
+        target[reach(missing, len(target))] = np.nan
+
+
+class Filter:
+    """Correlates by kernels [kernel, z, y, x], whose largest value should be near one."""
+
+    def __init__(self, geometry: Geometry, kernels: Array, method: str, is_fresh: bool = False) -> None:
+        self.geometry, self.kernels, self._method, self._is_fresh = geometry, kernels, method, is_fresh
+        self._taps = int(np.count_nonzero(kernels[0] if len(kernels) == 1 else kernels.any(axis=0)))
+        self._is_positive = bool(kernels.min() >= 0)
+        self._pixels = geometry.planes[0] * math.prod(axis.source for axis in geometry.axes)
+        self._ready: dict[tuple[Any, int, int], Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_ready": {}}
+
+    def _prepare(self, real: Real, size: int, threads: int) -> Any:
+        images = size // self._pixels
+        plan = plan_for(self.geometry, real, images, threads, self._method, self._taps, self._is_fresh)
+        if len(self._ready) >= _PLANS_KEPT:
+            self._ready = {}
+        ready = self._ready[real, size, threads] = plan.run, plan.prepare(self.kernels)
+        return ready
+
+    def run(self, source: Array, target: Array, scale: float) -> bool:
+        key = source.dtype.type, len(source), thread_count()
+        run, prepared = self._ready.get(key) or self._prepare(*key)
+        return run(prepared, self._is_positive, source, target, scale)
+
+    def reach(self, missing: Array, outputs: int) -> Array:
+        """Which of so many outputs have a missing pixel under a tap that is not zero."""
+        axes = tuple(
+            axis if axis.weights is None else axis._replace(weights=axis.weights > 0)
+            for axis in self.geometry.axes
+        )
+        geometry = self.geometry
+        if geometry.weighting:
+            geometry = Geometry(axes, geometry.layers, geometry.planes, geometry.weighting)
+        real = np.float32 if self._taps * len(self.kernels) < 10**4 else np.float64
+        counts = np.empty(outputs, real)
+        Filter(geometry, 1.0 * (self.kernels != 0), "auto", True).run(missing.astype(real), counts, 1.0)
+        return counts > 0.5

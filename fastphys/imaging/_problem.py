@@ -1,0 +1,151 @@
+"""What the iterative solvers share: their checked arguments, in units near one."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from fastphys._core.inputs import (
+    Array,
+    Shape,
+    as_count,
+    as_numbers,
+    require_finite,
+    require_memory,
+)
+from fastphys._core.progress import progress_bar
+from fastphys.imaging._elementwise import LANES, padded_size
+from fastphys.imaging._filter import power_of_two
+from fastphys.imaging._geometry import lead_of
+from fastphys.imaging.operator import Operator, as_image
+from fastphys.imaging.psf import PSF
+
+Callback = Callable[[Array], Any]
+_ARRAYS = 8  # of each size, at most, that a solver keeps
+
+
+def restored(values: Array, unit: float, dtype: DTypeLike) -> Array:
+    """An estimate, back in the user's units."""
+    with np.errstate(over="ignore"):
+        result = np.multiply(values, unit, out=np.empty(values.shape, dtype), dtype=np.float64, casting="same_kind")
+    if not np.isfinite(result).all():
+        raise ValueError(f"the result overflows {result.dtype}; expected other units, or a wider dtype")
+    return result
+
+
+def as_map(value: Any, name: str, shape: Shape, known: Array | None = None) -> Array:
+    """A number, or an array of `shape`, that is finite wherever the frame is `known`."""
+    array = as_numbers(value, name)
+    if array.shape not in ((), shape):
+        raise ValueError(f"{name} has shape {array.shape}; expected {shape} or one number")
+    array = np.where(known, array, 0) if array.ndim and known is not None else array
+    require_finite(array, name)
+    return array
+
+
+class Problem:
+    """An observed frame and its operator. Arrays are flat, and end in zeros that fill a vector."""
+
+    def __init__(self, observed: Any, op: Any) -> None:
+        image = as_image(observed, "observed")
+        self.real, self._frame = image.dtype.type, ()
+        if not isinstance(op, Operator):
+            op = self._open(op, image.shape)
+        if image.shape != op.output_shape:
+            raise ValueError(f"observed has shape {image.shape}; expected {op.output_shape}")
+        require_memory(_ARRAYS * sum(op.shape) * image.itemsize, "the deconvolution")
+        self.op, self._image = op, image
+        low, high = float(image.min()), float(image.max())
+        #: Which of the frame's pixels are known, or None if all are.
+        self.known = None if math.isfinite(low + high) else np.isfinite(image)
+        if self.known is not None:
+            if not self.known.any():
+                raise ValueError("observed has only missing pixels; expected some numbers")
+            self._image = np.where(self.known, image, 0)
+            low, high = float(self._image.min()), float(self._image.max())
+        self.data_unit = power_of_two(max(high, -low))
+        self.scene_unit = self.data_unit / op._unit
+
+    def _open(self, psf: Any, shape: Shape) -> Operator:
+        if hasattr(psf, "tocsr") or hasattr(psf, "matvec"):
+            raise TypeError(f"op is a {type(psf).__name__}; expected a PSF array or an imaging operator, such as SparsePSF")
+        if not 1 <= len(shape) <= 3 or not math.prod(shape):
+            raise ValueError(f"observed has shape {shape}; expected 1 to 3 axes")
+        op = PSF(psf, shape, boundary="open")
+        starts = (lead_of(m - n + 1) for n, m in zip(shape, op.input_shape))
+        self._frame = tuple(slice(start, start + n) for start, n in zip(starts, shape))  # type: ignore[assignment]
+        return op
+
+    def _new(self, shape: Shape, values: Any, unit: float) -> Array:
+        size = math.prod(shape)
+        array = np.empty(padded_size(size), self.real)
+        array[size:] = 0
+        if np.ndim(values) == 0:
+            array[:size] = float(values) / unit
+        elif values.dtype == self.real and 2.0**-100 < unit < 2.0**100:
+            np.multiply(values, 1 / unit, out=array[:size].reshape(shape))
+        else:
+            array[:size] = np.divide(values, unit, dtype=np.float64).ravel()
+        return array
+
+    def frame(self, values: Any = 0, unit: float = 1.0) -> Array:
+        """A new array of the frame's size."""
+        return self._new(self.op.output_shape, values, unit)
+
+    def scene(self, values: Any = 0, unit: float = 1.0) -> Array:
+        return self._new(self.op.input_shape, values, unit)
+
+    def data(self) -> Array:
+        """The frame, with zeros for missing pixels."""
+        return self.frame(self._image, self.data_unit)
+
+    def level(self, values: Array, unit: float) -> Array:
+        """A map of the frame; or of one vector, if it is one number."""
+        if values.ndim:
+            return self.frame(values, unit)
+        return np.full(LANES, float(values) / unit, self.real)
+
+    def as_initial(self, value: Any) -> Array:
+        """The scene's first estimate. With a bare PSF, one of the frame is continued outwards."""
+        shape = self.op.input_shape
+        if self._frame and np.shape(value) != shape and np.ndim(value):
+            margins = [(part.start, n - part.stop) for part, n in zip(self._frame, shape)]
+            value = np.pad(as_map(value, "initial", self.op.output_shape), margins, "edge")
+        return as_map(value, "initial", shape)
+
+    def _run(self, adjoint: bool, source: Array, target: Array) -> Array:
+        outputs, inputs = self.op.shape[::-1] if adjoint else self.op.shape
+        if not self.op._run(adjoint, source[:inputs], target[:outputs], 1.0):
+            raise ValueError(
+                f"the estimate overflows {self.real.__name__}; expected a background, weights and "
+                "an initial image near the scale of observed"
+            )
+        return target
+
+    def blur(self, scene: Array, out: Array) -> Array:
+        return self._run(False, scene, out)
+
+    def back(self, frame: Array, out: Array) -> Array:
+        return self._run(True, frame, out)
+
+    def result(self, scene: Array) -> Array:
+        values = scene[: self.op.shape[1]].reshape(self.op.input_shape)
+        return restored(values[self._frame], self.scene_unit, self.real)
+
+    def solve(self, estimates: Iterator[Array], iterations: int, callback: Callback | None, progress: bool | None) -> Array:
+        """The estimate after so many steps; the first of `estimates` is the initial one."""
+        iterations = as_count(iterations, "iterations", 0)
+        if callback is not None and not callable(callback):
+            raise TypeError(f"callback is a {type(callback).__name__}; expected a function")
+        with progress_bar(progress) as report:
+            scene = next(estimates)
+            for done in range(1, iterations + 1):
+                scene = next(estimates)
+                if report:
+                    report(done / iterations, f"iteration {done}")
+                verdict = callback and callback(self.result(scene))
+                if isinstance(verdict, bool | np.bool_) and verdict:
+                    break
+        return self.result(scene)

@@ -1,0 +1,123 @@
+"""Linear deconvolution, with a penalty on curvature."""
+
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastphys._core import fft
+from fastphys._core.inputs import Array, Shape, as_choice, as_number, require_memory
+from fastphys.imaging._filter import power_of_two
+from fastphys.imaging._geometry import BOUNDARIES
+from fastphys.imaging._problem import restored
+from fastphys.imaging.operator import as_image, as_psf
+from fastphys.imaging.psf import PSF
+
+_TOLERANCE, _MOST_ITERATIONS = 1e-5, 300
+_CAUTION = 1.4  # plain cross-validation now and then smooths far too little (Kim & Gu 2004)
+
+
+class _Waves:
+    """The waves that a blur nearly only scales: Fourier's if it wraps, and otherwise cosines."""
+
+    def __init__(self, psf: Array, shape: Shape, wraps: bool) -> None:
+        self._shape, self._wraps = shape, wraps
+        periods = shape if wraps else tuple(2 * n for n in shape)
+        counts = (*shape[:-1], shape[-1] // 2 + 1) if wraps else shape
+        angles = np.ix_(*(2 * np.pi * np.arange(n) / period for n, period in zip(counts, periods)))
+        self.curvature = np.square(sum(2 - 2 * np.cos(angle) for angle in angles))
+        self.copies = np.where(angles[-1] % np.pi > 1e-9, 2.0, 1.0) if wraps else np.ones(1)
+        # From the PSF's autocorrelation; cosines see its mean over every reflection.
+        spans = tuple(fft.quick_size(2 * k) for k in psf.shape)
+        gain = fft.irfftn(np.abs(fft.rfftn(np.pad(psf, [(0, s - k) for s, k in zip(spans, psf.shape)]))) ** 2, spans)
+        for angle, span in zip(angles, spans):
+            turns = np.outer(np.fft.fftfreq(span, 1 / span), angle)
+            gain = np.tensordot(gain, np.exp(-1j * turns) if wraps else np.cos(turns), (0, 0))
+        self.gain = gain.real.clip(1e-15 * gain.real.max())
+
+    def forward(self, image: Array) -> Array:
+        return fft.rfftn(image) if self._wraps else fft.cosine_transform(image)
+
+    def inverse(self, modes: Array) -> Array:
+        return fft.irfftn(modes, self._shape) if self._wraps else fft.cosine_transform(modes, inverse=True)
+
+    def bend(self, image: Array) -> Array:
+        """The Laplacian, twice."""
+        from scipy import ndimage
+
+        mode = "wrap" if self._wraps else "reflect"
+        return ndimage.laplace(ndimage.laplace(image, mode=mode), mode=mode)
+
+    def cross_validated(self, image: Array) -> float:
+        """The balance that best predicts each pixel from the rest (Golub, Heath & Wahba 1979)."""
+        ratios = self.gain / np.maximum(self.curvature, 1e-30)
+        bins = (20 * np.log10(ratios / ratios.min())).astype(np.intp).ravel()
+        copies = np.broadcast_to(self.copies, ratios.shape).ravel()
+        power = np.bincount(bins, copies * np.abs(self.forward(image)).ravel() ** 2)
+        modes = np.bincount(bins, copies)
+        balances = self.gain.max() * np.geomspace(1e-9, 1e6, 301)
+        kept = 1 / (1 + balances[:, None] / (ratios.min() * 10 ** ((np.arange(len(modes)) + 0.5) / 20)))
+        freedom = image.size - _CAUTION * kept @ modes
+        scores = np.where(freedom > 0, (1 - kept) ** 2 @ power / np.maximum(freedom, 1e-9) ** 2, np.inf)
+        return float(balances[::-1][scores[::-1].argmin()])
+
+
+def _filled(image: Array, missing: Array) -> Array:
+    from scipy import ndimage
+
+    nearest = ndimage.distance_transform_edt(missing, return_distances=False, return_indices=True)
+    return image[tuple(nearest)]
+
+
+def _solve(normal: Callable[[Array], Array], guess: Callable[[Array], Array], wanted: Array) -> Array:
+    from scipy.sparse.linalg import LinearOperator, cg
+
+    def flat(function: Callable[[Array], Array]) -> LinearOperator:
+        size = wanted.size
+        return LinearOperator((size, size), lambda x: function(x.reshape(wanted.shape)), dtype=float)
+
+    first = guess(wanted)
+    rest = wanted - normal(first)
+    # The tolerance is on the estimate's own error, which the residual would understate.
+    size, excess = np.linalg.norm(first), np.linalg.norm(guess(rest))
+    if excess <= _TOLERANCE * size:
+        return first
+    options = {"rtol": 0.1 * _TOLERANCE * size / excess, "maxiter": _MOST_ITERATIONS}
+    return first + cg(flat(normal), rest.ravel(), M=flat(guess), **options)[0].reshape(first.shape)
+
+
+def wiener(
+    observed: ArrayLike, psf: ArrayLike, *, balance: float | None = None, boundary: str = "reflect"
+) -> Array:
+    """The image x that minimises ‖psf * x - observed‖² + balance ‖Laplacian of x‖².
+
+    By default `balance` is chosen by cross-validation. `boundary` is as for `convolve`. NaN and
+    masked pixels are left out of the fit.
+    """
+    given = as_image(observed, "observed")
+    if not 1 <= given.ndim <= 3 or not given.size:
+        raise ValueError(f"observed has shape {given.shape}; expected 1 to 3 axes")
+    taps, gain, _ = as_psf(psf, "psf", given.ndim, f"{given.ndim} axes, as observed has")
+    boundary = as_choice(boundary, "boundary", BOUNDARIES)
+    if not abs(taps.sum()) > 1e-6:
+        raise ValueError(f"psf sums to {taps.sum() * gain}; expected a PSF with a total")
+    if balance is not None and as_number(balance, "balance") < 0:
+        raise ValueError(f"balance is {balance}; expected zero or more")
+    require_memory(100 * given.size, "the Wiener filter")
+    missing, image = ~np.isfinite(given), given.astype(np.float64)
+    if missing.all():
+        raise ValueError("observed has only missing pixels; expected some numbers")
+    image = _filled(image, missing) if missing.any() else image
+    unit = power_of_two(float(np.abs(image).max()))
+    image /= unit
+
+    blur, waves = PSF(taps, image.shape, boundary=boundary), _Waves(taps, image.shape, boundary == "wrap")
+    weight = waves.cross_validated(image) if balance is None else float(balance) / gain / gain
+    per_stiffness = 1 / (waves.gain + weight * waves.curvature)
+    result = _solve(
+        lambda x: blur.apply_adjoint(blur.apply(x) * ~missing) + weight * waves.bend(x),
+        lambda r: waves.inverse(waves.forward(r) * per_stiffness),
+        blur.apply_adjoint(image * ~missing),
+    )
+    return restored(result, unit / gain, given.dtype)

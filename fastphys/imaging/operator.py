@@ -1,0 +1,135 @@
+"""What every imaging operator offers."""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.sparse.linalg import LinearOperator
+
+from fastphys._core.inputs import (
+    Array,
+    Real,
+    Shape,
+    as_input,
+    as_numbers,
+    is_ready,
+    real_of,
+    require_finite,
+    require_memory,
+)
+from fastphys.imaging._filter import power_of_two, run_safely
+
+
+def as_image(value: Any, name: str) -> Array:
+    """An input array, in which masked pixels are NaN."""
+    if is_ready(value):
+        return value
+    if np.ma.is_masked(value):
+        image = as_input(as_numbers(value.data, name))
+        return np.where(value.mask, image.dtype.type(np.nan), image)
+    return as_input(as_numbers(value, name))
+
+
+def as_psf(value: ArrayLike, name: str, ndim: int, layout: str) -> tuple[Array, float, Real]:
+    """A float64 copy whose largest value is near one, the factor left out, and the given dtype."""
+    array = as_numbers(value, name)
+    if array.ndim != ndim or not array.size:
+        raise ValueError(f"{name} has shape {array.shape}; expected {layout}")
+    require_memory(8 * array.size, name)
+    psf = np.array(array, np.float64, order="C")
+    peak = float(np.abs(psf).max())
+    if not math.isfinite(peak):
+        require_finite(psf, name)
+    unit = power_of_two(peak)
+    psf *= 1 / unit
+    return psf, unit, real_of(array)
+
+
+class Operator(LinearOperator):
+    """A linear map from images of `input_shape` to images of `output_shape`, and its adjoint.
+
+    It is a SciPy `LinearOperator` on flattened images. A NaN, an infinity or a masked pixel makes
+    NaN of the outputs that depend on it, and of no others.
+    """
+
+    def __init__(self, input_shape: Shape, output_shape: Shape, real: Real, unit: float) -> None:
+        self._shapes, self._unit = (input_shape, output_shape), unit
+        super().__init__(np.dtype(real), (math.prod(output_shape), math.prod(input_shape)))
+
+    @property
+    def input_shape(self) -> Shape:
+        return self._shapes[0]
+
+    @property
+    def output_shape(self) -> Shape:
+        return self._shapes[1]
+
+    def _run(self, adjoint: bool, source: Array, target: Array, scale: float) -> bool:
+        """A `Runner` of the operator over its `_unit`, for one or more images."""
+        raise NotImplementedError
+
+    def _reach(self, adjoint: bool, missing: Array, outputs: int) -> Array:
+        """Which of the flat outputs depend on a `missing` pixel."""
+        raise NotImplementedError
+
+    def _matrix(self) -> Any:
+        """The operator over its `_unit`."""
+        raise NotImplementedError
+
+    def _act(self, adjoint: bool, value: ArrayLike) -> Array:
+        image, given, made = as_image(value, "image"), self._shapes[adjoint], self._shapes[not adjoint]
+        if image.shape[-len(given) :] != given:
+            raise ValueError(f"image has shape {image.shape}; expected {given}, after any batch axes")
+        shape = image.shape[: -len(given)] + made
+        require_memory(math.prod(shape) * image.itemsize, "the result")
+        result = np.empty(shape, image.dtype)
+        run, reach = partial(self._run, adjoint), partial(self._reach, adjoint)
+        run_safely(run, reach, image.ravel(), result.ravel(), self._unit)
+        return result
+
+    def apply(self, image: ArrayLike) -> Array:
+        """The operator on an image, or on each along any leading axes."""
+        return self._act(False, image)
+
+    def apply_adjoint(self, image: ArrayLike) -> Array:
+        """The transpose of `apply`."""
+        return self._act(True, image)
+
+    def tocsr(self) -> Any:
+        """The operator as a float64 SciPy `csr_array`, on images flattened in C order."""
+        return self._matrix() * self._unit
+
+    def _matvec(self, x: Any) -> Array:
+        return self.apply(as_image(x, "x").reshape(self.input_shape)).ravel()
+
+    def _rmatvec(self, x: Any) -> Array:
+        return self.apply_adjoint(as_image(x, "x").reshape(self.output_shape)).ravel()
+
+    def _matmat(self, x: Any) -> Array:
+        images = as_image(x.T, "x").reshape(-1, *self.input_shape)
+        return self.apply(images).reshape(-1, self.shape[0]).T
+
+    def _adjoint(self) -> "Operator":
+        return _Transposed(self)
+
+    _transpose = _adjoint
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: {self.input_shape} to {self.output_shape}>"
+
+
+class _Transposed(Operator):
+    def __init__(self, operator: Operator) -> None:
+        super().__init__(*operator._shapes[::-1], operator.dtype, operator._unit)
+        self._operator = operator
+
+    def _run(self, adjoint: bool, source: Array, target: Array, scale: float) -> bool:
+        return self._operator._run(not adjoint, source, target, scale)
+
+    def _reach(self, adjoint: bool, missing: Array, outputs: int) -> Array:
+        return self._operator._reach(not adjoint, missing, outputs)
+
+    def _matrix(self) -> Any:
+        return self._operator._matrix().T.tocsr()
