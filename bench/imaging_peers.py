@@ -11,14 +11,18 @@ def opencv(psf):
     cv2 = pytest.importorskip("cv2")
     flipped = np.ascontiguousarray(psf[::-1, ::-1])
     anchor = tuple(k - 1 - k // 2 for k in psf.shape[::-1])
-    return lambda image: cv2.filter2D(image, -1, flipped, anchor=anchor, borderType=cv2.BORDER_CONSTANT)
+    return lambda image: cv2.filter2D(
+        image, -1, flipped, anchor=anchor, borderType=cv2.BORDER_CONSTANT
+    )
 
 
 def cached_fft(library, psf, shape, mode="same"):
     """The PSF's spectrum is kept, on the least grid that avoids wrapping."""
     sizes, crop = [], ()
     for n, k in zip(shape, psf.shape):
-        start, stop = {"same": (k // 2, k // 2 + n), "valid": (k - 1, n), "full": (0, n + k - 1)}[mode]
+        start, stop = {"same": (k // 2, k // 2 + n), "valid": (k - 1, n), "full": (0, n + k - 1)}[
+            mode
+        ]
         sizes.append(scipy.fft.next_fast_len(max(stop, n + k - 1 - start, k), True))
         crop += (slice(start, stop),)
     if library == "SciPy":
@@ -33,7 +37,9 @@ def cached_fft(library, psf, shape, mode="same"):
         return blur
     torch = pytest.importorskip("torch")
     modes = torch.fft.rfftn(torch.from_numpy(psf.copy()), sizes)
-    return lambda image: torch.fft.irfftn(torch.fft.rfftn(torch.from_numpy(image), sizes).mul_(modes), sizes).numpy()[crop]
+    return lambda image: torch.fft.irfftn(
+        torch.fft.rfftn(torch.from_numpy(image), sizes).mul_(modes), sizes
+    ).numpy()[crop]
 
 
 def blur(contender, psf, shape):

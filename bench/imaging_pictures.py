@@ -29,7 +29,10 @@ def microscope():
 
 def survey():
     sky, op, seen = scenes.deep_field(DATA)
-    sharp, part = imaging.richardson_lucy(seen, op, iterations=15, accelerate=True), np.s_[300:520, 420:640]
+    sharp, part = (
+        imaging.richardson_lucy(seen, op, iterations=15, accelerate=True),
+        np.s_[300:520, 420:640],
+    )
     panels = {"Hubble deep field": sky, "under DECam's PSFs": seen, "richardson_lucy": sharp}
     return {name: np.sqrt(image[part].clip(0, sky.max())) for name, image in panels.items()}
 
@@ -37,7 +40,11 @@ def survey():
 def beads():
     volume, op, seen = scenes.beads()
     found = imaging.richardson_lucy(seen, op, iterations=150, accelerate=True, background=1)
-    return {"one image": seen, "true depths": scenes.by_depth(volume), "found": scenes.by_depth(found)}
+    return {
+        "one image": seen,
+        "true depths": scenes.by_depth(volume),
+        "found": scenes.by_depth(found),
+    }
 
 
 def cell():

@@ -19,7 +19,7 @@ from bench import costs
 from fastphys._core import target
 
 ROOT = Path(__file__).parent.parent
-RESULTS, AREAS = ROOT / "bench/results", ("gravity", "mesh", "hydro", "costs")
+RESULTS, AREAS = ROOT / "bench/results", ("gravity", "mesh", "hydro", "imaging", "costs")
 PAGE, PLOT = ROOT / "docs/performance.md", ROOT / "docs/images/scaling.png"
 PACKAGES = (
     "numba",
@@ -32,6 +32,9 @@ PACKAGES = (
     "abacusutils",
     "astronomix",
     "jax",
+    "opencv-python-headless",
+    "torch",
+    "scikit-image",
 )
 
 

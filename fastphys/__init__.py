@@ -19,7 +19,8 @@ __all__ = [
     "StepError",
     "cosmology",
     "gravity",
-    "hydro", "imaging",
+    "hydro",
+    "imaging",
     "mesh",
     "threads",
 ]

@@ -23,13 +23,22 @@ def rng():
     return np.random.default_rng(7)
 
 
+def data_folder(name):
+    """A folder of real files, which are not part of the project."""
+    folder = Path(os.environ.get("FASTPHYS_TEST_DATA", "none"), name)
+    if not folder.is_dir():
+        pytest.skip(f"FASTPHYS_TEST_DATA names no folder with {name}/")
+    return folder
+
+
 @pytest.fixture(scope="session")
 def cosmology_data():
-    """The folder with CAMB's tables and a SWIFT snapshot, which are not part of the project."""
-    folder = Path(os.environ.get("FASTPHYS_TEST_DATA", "none"), "cosmology")
-    if not folder.is_dir():
-        pytest.skip("FASTPHYS_TEST_DATA names no folder with cosmology/")
-    return folder
+    return data_folder("cosmology")
+
+
+@pytest.fixture(scope="session")
+def imaging_data():
+    return data_folder("imaging")
 
 
 @pytest.fixture

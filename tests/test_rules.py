@@ -31,6 +31,15 @@ def short_flow(density):
     return gas.density
 
 
+#: Their NaN and masked pixels are missing ones, and no error.
+IMAGING = {
+    "convolve": (lambda image: fp.imaging.convolve(image, FIELD[:9, :9, :9]), FIELD, "image"),
+    "restore": (
+        lambda image: fp.imaging.richardson_lucy(image, FIELD[:3, :3, :3], iterations=2),
+        FIELD,
+        "observed",
+    ),
+}
 #: The call, its main array, and that argument's name.
 OPERATIONS = {
     "direct": (lambda x: Direct().acceleration(x, 1), POINTS, "positions"),
@@ -40,7 +49,7 @@ OPERATIONS = {
     "spectrum": (lambda field: power_spectrum(field, box=1).power, FIELD, "field"),
     "gas": (short_flow, FIELD + 1, "density"),
     "run": (short_run, POINTS, "positions"),
-}
+} | IMAGING
 each_operation = pytest.mark.parametrize(
     ("call", "sample", "name"), OPERATIONS.values(), ids=OPERATIONS
 )
@@ -79,8 +88,10 @@ def test_every_form_of_array_gives_the_same_bits(call, sample, name, real, tmp_p
         assert not np.shares_memory(result, expected)
 
 
-@each_operation
-def test_bad_arrays_are_refused_by_name(call, sample, name):
+@pytest.mark.parametrize("operation", sorted(OPERATIONS.keys() - IMAGING.keys()))
+def test_bad_arrays_are_refused_by_name(operation):
+    call, sample, name = OPERATIONS[operation]
+
     def spoilt(value):
         array = sample.astype(float)
         array[(5, 1, 0)[: array.ndim]] = value

@@ -180,7 +180,9 @@ def _stage(radix: int, real: Real, forward: bool) -> Callable[..., None]:
 
 
 @cache
-def transformer(real: Real, forward: bool) -> Callable[[Pointer, Pointer, int, Pointer, Pointer], None]:
+def transformer(
+    real: Real, forward: bool
+) -> Callable[[Pointer, Pointer, int, Pointer, Pointer], None]:
     """``transform(real_parts, imaginary_parts, step, plan, twiddles)``, in place."""
     two, three, four, five, eight = (_stage(radix, real, forward) for radix in STAGE_CYCLES)
 

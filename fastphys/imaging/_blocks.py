@@ -66,7 +66,10 @@ def _multiplier(real: Real) -> Callable[..., bool]:
         for run in range(starts[block], starts[block + 1]):
             for ahead in 16 * height, 16 * height + height // 2:
                 prefetch(runs, run * height + ahead)
-            even, odd = odd, fma(load(runs, run * height, height), load(x, firsts[run], height), even)
+            even, odd = (
+                odd,
+                fma(load(runs, run * height, height), load(x, firsts[run], height), even),
+            )
         total = (even + odd) * scale
         store(out, block * height, total)
         return lane_sum(total * 0)
@@ -99,10 +102,17 @@ def _multiplier(real: Real) -> Callable[..., bool]:
         if poison != 0:
             spoilt[0] = 1
 
-    def multiply(team: int, shares: int, cuts: Array, matrix: Any, source: Array, target: Array, scale: float) -> bool:
+    def multiply(
+        team: int, shares: int, cuts: Array, matrix: Any, source: Array, target: Array, scale: float
+    ) -> bool:
         spoilt = stack(np.intp, 1)
         spoilt[0] = 0
-        spread(multiply_part, team, shares, (cuts, matrix[:3], matrix[3:], (source, target, scale, spoilt)))
+        spread(
+            multiply_part,
+            team,
+            shares,
+            (cuts, matrix[:3], matrix[3:], (source, target, scale, spoilt)),
+        )
         return spoilt[0] == 0
 
     return kernel(multiply)
@@ -121,7 +131,9 @@ class Blocks:
             runs.fill(0)
             blocks = np.zeros(len(runs), matrix.indices.dtype), runs
             for first in range(0, count, step):
-                _gather_diagonals(first, min(first + step, count), arrays, slots, starts, blocks, fills)
+                _gather_diagonals(
+                    first, min(first + step, count), arrays, slots, starts, blocks, fills
+                )
             if not fills:
                 np.cumsum(starts, out=starts)
         lengths, is_left = np.diff(matrix.indptr), (np.diff(starts) == 0).repeat(height)[:rows]
@@ -129,7 +141,9 @@ class Blocks:
         rest = np.pad(matrix.indices[kept], (0, _AHEAD)), matrix.data[kept].astype(real)
         self._arrays = starts, *blocks, row_starts, *rest
         left = row_starts[np.minimum(np.arange(count + 1) * height, rows)]
-        self._times = _SECONDS_A_RUN * (starts + 4 * np.arange(count + 1)) + _SECONDS_AN_INDEX * left
+        self._times = (
+            _SECONDS_A_RUN * (starts + 4 * np.arange(count + 1)) + _SECONDS_AN_INDEX * left
+        )
         self._cuts: dict[int, list[Array]] = {}
         self._multiply = _multiplier(real)
 
@@ -139,12 +153,16 @@ class Blocks:
         shares = threads if seconds > _WORTH_THREADS else 1
         parts = shares * (int(seconds / shares / BATCH_SECONDS) + 1)
         cuts = np.searchsorted(self._times, np.linspace(0, seconds, parts + 1))
-        self._cuts[threads] = [cuts[first : first + shares + 1] for first in range(0, parts, shares)]
+        self._cuts[threads] = [
+            cuts[first : first + shares + 1] for first in range(0, parts, shares)
+        ]
         return self._cuts[threads]
 
     def multiply(self, source: Array, target: Array, scale: float) -> bool:
         """False if a result is not finite."""
         for cuts in self._cuts.get(thread_count()) or self._waves(thread_count()):
-            if not with_team(self._multiply, len(cuts) - 1, cuts, self._arrays, source, target, scale):
+            if not with_team(
+                self._multiply, len(cuts) - 1, cuts, self._arrays, source, target, scale
+            ):
                 return False
         return True

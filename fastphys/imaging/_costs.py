@@ -71,13 +71,23 @@ def _fft(geometry: Geometry, real: Real, images: int, threads: int, is_fresh: bo
     options = [_fft_options(axis, number, width) for number, axis in enumerate(axes)]
     sizes, cycles, counts = (np.ix_(*part) for part in zip(*options))
     spans = math.prod(len(axis.spans) for axis in axes)
-    tiles = counts[0] * counts[1] * (np.ceil(counts[2] / sizes[1]) if is_folded(geometry) else counts[2])
+    tiles = (
+        counts[0]
+        * counts[1]
+        * (np.ceil(counts[2] / sizes[1]) if is_folded(geometry) else counts[2])
+    )
     tiles = tiles * (images * len(geometry.layers) / spans)
     numbers = sizes[0] * sizes[1] * sizes[2]
-    room, kernels = numbers * np.dtype(real).itemsize, len({layer.kernel for layer in geometry.layers})
+    room, kernels = (
+        numbers * np.dtype(real).itemsize,
+        len({layer.kernel for layer in geometry.layers}),
+    )
     misses = 4 * np.clip(np.log2(room / _NEAR_CACHE), 0, 2) + 8 * (room > _FAR_CACHE)
     misses = misses + 2 * np.clip(np.log2(np.maximum(2 * sizes[1], sizes[2]) / 512), 0, 2)
-    each = numbers / width * (1.4 * sum(cycles) + _STRIPS + 2 * _COPY + misses) + _A_LINE * sizes[0] * sizes[1]
+    each = (
+        numbers / width * (1.4 * sum(cycles) + _STRIPS + 2 * _COPY + misses)
+        + _A_LINE * sizes[0] * sizes[1]
+    )
     work, phases = each * (tiles + is_fresh * kernels / 2), geometry.layers[-1].phase + 1
     apart = phases * _in_threads(work / phases, tiles / phases, threads)
     together = work * 1.25 / threads + 7 * _A_BARRIER * tiles
@@ -100,7 +110,11 @@ def _spatial(
         box[2] = min(-(-box[2] // (4 * patch[2])), 4) * patch[2]
         box[1] = -(-axes[2].target // box[2])
     # Wide tiles stream from memory best, and tall ones copy least of their windows twice.
-    longest = 4 * kernel[0] - 3, max(32, 4 * kernel[1]), max(4096 // np.dtype(real).itemsize // kernel[0], 4 * kernel[2])
+    longest = (
+        4 * kernel[0] - 3,
+        max(32, 4 * kernel[1]),
+        max(4096 // np.dtype(real).itemsize // kernel[0], 4 * kernel[2]),
+    )
     counts = [-(-length // most) for length, most in zip(box, longest)]
     copies = images * len(geometry.layers)
     jobs = copies * counts[0] * counts[2] / (geometry.layers[-1].phase + 1)
@@ -109,15 +123,25 @@ def _spatial(
     work = copies * padded / width * (taps * _A_TAP[method] + _COPY)
     if work > _WORTH_THREADS and jobs % threads:
         counts[1] = -(-counts[1] // threads) * threads
-    size = tuple(-(-length // (count * step)) * step for length, count, step in zip(box, counts, patch))
+    size = tuple(
+        -(-length // (count * step)) * step for length, count, step in zip(box, counts, patch)
+    )
     window = [n + k - 1 for n, k in zip(size, kernel)]
-    work += copies * math.prod(counts) * window[0] * window[1] * (_A_LINE + window[2] / width * _COPY)
+    work += (
+        copies * math.prod(counts) * window[0] * window[1] * (_A_LINE + window[2] / width * _COPY)
+    )
     time = float(_in_threads(np.array(work), np.array(jobs * counts[1]), threads))
     return Choice(time, method, size, threads if time < work else 1)
 
 
 def choose(
-    geometry: Geometry, real: Real, images: int, threads: int, method: str, taps: int, is_fresh: bool
+    geometry: Geometry,
+    real: Real,
+    images: int,
+    threads: int,
+    method: str,
+    taps: int,
+    is_fresh: bool,
 ) -> Choice:
     """The quickest way for `images` at once, by kernels with `taps` non-zeros.
 

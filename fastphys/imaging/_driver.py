@@ -20,7 +20,9 @@ def _spatial_share(real: Real, method: str) -> Callable[..., None]:
     run = spatial_engine(real, method)
 
     @jitable
-    def run_share(share: int, shares: int, work: Work, jobs: Array, scratch: Array, stages: Any) -> None:
+    def run_share(
+        share: int, shares: int, work: Work, jobs: Array, scratch: Array, stages: Any
+    ) -> None:
         tile = carve(scratch, shares + share * work.tiling.lines, real)
         start, stop = portion(share, shares, 0, len(jobs))
         for number in range(start, stop):
@@ -33,7 +35,9 @@ def _spectral_share(real: Real) -> Callable[..., None]:
     run, line = spectral_engine(real), 64 // np.dtype(real).itemsize
 
     @subroutine
-    def run_share(share: int, shares: int, work: Work, jobs: Array, scratch: Array, stages: Any) -> None:
+    def run_share(
+        share: int, shares: int, work: Work, jobs: Array, scratch: Array, stages: Any
+    ) -> None:
         """The scratch has each thread's findings, then each one's strip, then the tiles."""
         tiling, (first, last, captures) = work.tiling, stages
         tile_lines, together = tiling.size[0] * tiling.plane // line, tiling.together
@@ -70,15 +74,33 @@ def tile_kernel(real: Real, method: str) -> Callable[..., bool]:
     ) -> bool:
         """With an empty `target`, the source's modes are written to `kernels`."""
         addresses = pointer(source, 0), pointer(target, 0)
-        work = Work(tiling[0], pointer(table, 0), pointer(factors, 0), kernels, addresses[0], addresses[1], scale, is_positive)
-        found, captures, together = carve(scratch, 0, np.float64), not len(target), tiling[0].together
+        work = Work(
+            tiling[0],
+            pointer(table, 0),
+            pointer(factors, 0),
+            kernels,
+            addresses[0],
+            addresses[1],
+            scale,
+            is_positive,
+        )
+        found, captures, together = (
+            carve(scratch, 0, np.float64),
+            not len(target),
+            tiling[0].together,
+        )
         for share in range(shares):
             found[share * FINDINGS + ENERGY] = 0
         stages = ROWS + 1 if captures else STAGES
         for job in range(len(jobs) if together else 1):
             for stage in range(stages if together else 1):
                 last = stage + 1 if together else stages
-                spread(run_share, team, shares, (shares, work, jobs[job:], scratch, (stage, last, captures)))
+                spread(
+                    run_share,
+                    team,
+                    shares,
+                    (shares, work, jobs[job:], scratch, (stage, last, captures)),
+                )
         is_finite = True
         for share in range(shares):
             is_finite &= found[share * FINDINGS + ENERGY] == 0

@@ -33,9 +33,13 @@ def run_safely(run: Runner, reach: Reach, source: Array, target: Array, scale: f
     unit = power_of_two(float(max(known.max(), -known.min())))
     run(np.multiply(known, 1 / unit, out=known, dtype=np.float64, casting="same_kind"), target, 1.0)
     with np.errstate(over="ignore"):
-        np.multiply(target, np.float64(scale) * unit, out=target, dtype=np.float64, casting="same_kind")
+        np.multiply(
+            target, np.float64(scale) * unit, out=target, dtype=np.float64, casting="same_kind"
+        )
     if not np.isfinite(target).all():
-        raise ValueError(f"the result overflows {target.dtype}; expected other units, or a wider dtype")
+        raise ValueError(
+            f"the result overflows {target.dtype}; expected other units, or a wider dtype"
+        )
     if missing.any():
         target[reach(missing, len(target))] = np.nan
 
@@ -43,8 +47,15 @@ def run_safely(run: Runner, reach: Reach, source: Array, target: Array, scale: f
 class Filter:
     """Correlates by kernels [kernel, z, y, x], whose largest value should be near one."""
 
-    def __init__(self, geometry: Geometry, kernels: Array, method: str, is_fresh: bool = False) -> None:
-        self.geometry, self.kernels, self._method, self._is_fresh = geometry, kernels, method, is_fresh
+    def __init__(
+        self, geometry: Geometry, kernels: Array, method: str, is_fresh: bool = False
+    ) -> None:
+        self.geometry, self.kernels, self._method, self._is_fresh = (
+            geometry,
+            kernels,
+            method,
+            is_fresh,
+        )
         self._taps = int(np.count_nonzero(kernels[0] if len(kernels) == 1 else kernels.any(axis=0)))
         self._is_positive = bool(kernels.min() >= 0)
         self._pixels = geometry.planes[0] * math.prod(axis.source for axis in geometry.axes)
@@ -55,7 +66,9 @@ class Filter:
 
     def _prepare(self, real: Real, size: int, threads: int) -> Any:
         images = size // self._pixels
-        plan = plan_for(self.geometry, real, images, threads, self._method, self._taps, self._is_fresh)
+        plan = plan_for(
+            self.geometry, real, images, threads, self._method, self._taps, self._is_fresh
+        )
         if len(self._ready) >= _PLANS_KEPT:
             self._ready = {}
         ready = self._ready[real, size, threads] = plan.run, plan.prepare(self.kernels)
@@ -77,5 +90,7 @@ class Filter:
             geometry = Geometry(axes, geometry.layers, geometry.planes, geometry.weighting)
         real = np.float32 if self._taps * len(self.kernels) < 10**4 else np.float64
         counts = np.empty(outputs, real)
-        Filter(geometry, 1.0 * (self.kernels != 0), "auto", True).run(missing.astype(real), counts, 1.0)
+        Filter(geometry, 1.0 * (self.kernels != 0), "auto", True).run(
+            missing.astype(real), counts, 1.0
+        )
         return counts > 0.5

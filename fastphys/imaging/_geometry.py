@@ -125,10 +125,16 @@ def to_csr(geometry: Geometry, kernels: Array) -> Any:
         values = values.reshape(-1, 1, 1, 1)
         spans = 0, layer.span_y, layer.span_x
         for number, (axis, span, tap, which) in enumerate(zip(axes, box, taps, spans)):
-            outputs = np.arange(span.start, span.start + span.length).reshape(-1, *[1] * (2 - number))
+            outputs = np.arange(span.start, span.start + span.length).reshape(
+                -1, *[1] * (2 - number)
+            )
             reads = axis.reads[outputs + tap.reshape(-1, 1, 1, 1)]
             rows, columns = rows * axis.target + outputs, columns * axis.source + reads
-            values = values * (reads != NOTHING) * (1 if axis.weights is None else axis.weights[which, reads])
+            values = (
+                values
+                * (reads != NOTHING)
+                * (1 if axis.weights is None else axis.weights[which, reads])
+            )
         entries.append([part[values != 0] for part in np.broadcast_arrays(values, rows, columns)])
     values, rows, columns = map(np.concatenate, zip(*entries))
     sizes = math.prod(axis.target for axis in axes), math.prod(axis.source for axis in axes)

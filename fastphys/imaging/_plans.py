@@ -68,13 +68,19 @@ class Plan:
         self._batches = [
             jobs[slice(*batch)]
             for jobs in phases
-            for batch in batches(len(jobs), seconds / len(phases), 1 if choice.together else choice.shares)
+            for batch in batches(
+                len(jobs), seconds / len(phases), 1 if choice.together else choice.shares
+            )
         ]
         self._run = tile_kernel(real, choice.method)
 
     def _lay(self, size: Any, copies: int, strip: int) -> None:
         """Rows and planes take an odd number of cache lines, to spread over the cache's sets."""
-        tiling, shares, line = self._tiling[0], self.choice.shares, 64 // np.dtype(self.real).itemsize
+        tiling, shares, line = (
+            self._tiling[0],
+            self.choice.shares,
+            64 // np.dtype(self.real).itemsize,
+        )
         pitch = -(-size[2] // line) + 1 | 1
         plane = size[1] * pitch | 1
         tile, strip = copies * size[0] * plane, -(-strip // line)
@@ -107,7 +113,9 @@ class Plan:
         if self.choice.method == "sparse":
             z, y, x = np.nonzero(kernels.any(axis=0))
             offsets = z * tiling["plane"] + y * tiling["pitch"] + x
-            return np.concatenate([self._table, offsets]), np.array(kernels[:, z, y, x], self.real, order="C")
+            return np.concatenate([self._table, offsets]), np.array(
+                kernels[:, z, y, x], self.real, order="C"
+            )
         depth, height, length = kernels.shape[1:]
         padded = np.zeros((count, depth, max(height, PATCHES["direct"][0] - 1), length), self.real)
         padded[:, :, :height] = kernels
@@ -118,12 +126,20 @@ class Plan:
             kernels = kernels.repeat(self.choice.size[1] // 2, axis=2)
         modes = aligned_empty((len(kernels), math.prod(self.choice.size)), self.real)
         plan = _capture_plan(kernels.shape, self._points[1] > 1, self.real, self.choice)
-        source, scale = np.ascontiguousarray(kernels, self.real).ravel(), 1 / math.prod(self._points)
+        source, scale = (
+            np.ascontiguousarray(kernels, self.real).ravel(),
+            1 / math.prod(self._points),
+        )
         plan.run((plan._table, modes), False, source, source[:0], scale)
         return modes
 
     def run(
-        self, prepared: tuple[Array, Array], is_positive: bool, source: Array, target: Array, scale: float
+        self,
+        prepared: tuple[Array, Array],
+        is_positive: bool,
+        source: Array,
+        target: Array,
+        scale: float,
     ) -> bool:
         """From a flat source to a flat target. False if that may be spoilt: see `tile_kernel`."""
         if self.adds:
@@ -144,12 +160,22 @@ def _capture_plan(shape: Any, along_y: bool, real: Real, choice: Choice) -> Plan
     layers = tuple(Layer(i, i) for i in range(count))
     is_large = math.prod(choice.size) > 2**16
     shares = choice.shares if count > 1 or is_large else 1
-    choice = choice._replace(cycles=0, shares=shares, together=shares > 1 and (choice.together or count == 1))
+    choice = choice._replace(
+        cycles=0, shares=shares, together=shares > 1 and (choice.together or count == 1)
+    )
     return Plan(Geometry(axes, layers), real, 1, choice)
 
 
 @lru_cache(maxsize=32)
 def plan_for(
-    geometry: Geometry, real: Real, images: int, threads: int, method: str, taps: int, is_fresh: bool
+    geometry: Geometry,
+    real: Real,
+    images: int,
+    threads: int,
+    method: str,
+    taps: int,
+    is_fresh: bool,
 ) -> Plan:
-    return Plan(geometry, real, images, choose(geometry, real, images, threads, method, taps, is_fresh))
+    return Plan(
+        geometry, real, images, choose(geometry, real, images, threads, method, taps, is_fresh)
+    )

@@ -29,10 +29,24 @@ _ARRAYS = 8  # of each size, at most, that a solver keeps
 def restored(values: Array, unit: float, dtype: DTypeLike) -> Array:
     """An estimate, back in the user's units."""
     with np.errstate(over="ignore"):
-        result = np.multiply(values, unit, out=np.empty(values.shape, dtype), dtype=np.float64, casting="same_kind")
+        result = np.multiply(
+            values, unit, out=np.empty(values.shape, dtype), dtype=np.float64, casting="same_kind"
+        )
     if not np.isfinite(result).all():
-        raise ValueError(f"the result overflows {result.dtype}; expected other units, or a wider dtype")
+        raise ValueError(
+            f"the result overflows {result.dtype}; expected other units, or a wider dtype"
+        )
     return result
+
+
+def filled(image: Array) -> Array:
+    """An image with the nearest known pixel in the place of each missing one."""
+    from scipy import ndimage
+
+    if not (missing := ~np.isfinite(image)).any():
+        return image
+    nearest = ndimage.distance_transform_edt(missing, return_distances=False, return_indices=True)
+    return image[tuple(nearest)]
 
 
 def as_map(value: Any, name: str, shape: Shape, known: Array | None = None) -> Array:
@@ -70,7 +84,9 @@ class Problem:
 
     def _open(self, psf: Any, shape: Shape) -> Operator:
         if hasattr(psf, "tocsr") or hasattr(psf, "matvec"):
-            raise TypeError(f"op is a {type(psf).__name__}; expected a PSF array or an imaging operator, such as SparsePSF")
+            raise TypeError(
+                f"op is a {type(psf).__name__}; expected a PSF array or an imaging operator, such as SparsePSF"
+            )
         if not 1 <= len(shape) <= 3 or not math.prod(shape):
             raise ValueError(f"observed has shape {shape}; expected 1 to 3 axes")
         op = PSF(psf, shape, boundary="open")
@@ -134,7 +150,13 @@ class Problem:
         values = scene[: self.op.shape[1]].reshape(self.op.input_shape)
         return restored(values[self._frame], self.scene_unit, self.real)
 
-    def solve(self, estimates: Iterator[Array], iterations: int, callback: Callback | None, progress: bool | None) -> Array:
+    def solve(
+        self,
+        estimates: Iterator[Array],
+        iterations: int,
+        callback: Callback | None,
+        progress: bool | None,
+    ) -> Array:
         """The estimate after so many steps; the first of `estimates` is the initial one."""
         iterations = as_count(iterations, "iterations", 0)
         if callback is not None and not callable(callback):

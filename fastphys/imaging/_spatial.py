@@ -78,7 +78,9 @@ def spatial_engine(real: Real, method: str) -> Callable[..., None]:
     load_window, store_tile = window_loader(real, False), tile_storer(real)
 
     @jitable
-    def patch(work: Work, window: Pointer, taps: Pointer, out: Pointer, pitch: int, scale: float) -> None:
+    def patch(
+        work: Work, window: Pointer, taps: Pointer, out: Pointer, pitch: int, scale: float
+    ) -> None:
         sums = stack(real, room)
         for at in range(0, room, width):
             store(sums, at, like(load(window, 0, width), 0))
@@ -95,7 +97,12 @@ def spatial_engine(real: Real, method: str) -> Callable[..., None]:
         is_straight = not (tiling.adds or tiling.fold) and height >= rows and length >= columns
         down, across = (height + rows - 1) // rows, (length + columns - 1) // columns
         lines = down * rows + max(tiling.taps[1], rows - 1) - 1
-        extent = 0, (job.count[0] + tiling.taps[0] - 1) * lines, lines, across * columns + tiling.taps[2] - 1
+        extent = (
+            0,
+            (job.count[0] + tiling.taps[0] - 1) * lines,
+            lines,
+            across * columns + tiling.taps[2] - 1,
+        )
         load_window(work, job, tile, extent, found)
         result = pointer(tile, tiling.size[0] * tiling.plane)
         pitch, scale = (tiling.target[2], work.scale) if is_straight else (tiling.pitch, 1.0)
@@ -105,7 +112,11 @@ def spatial_engine(real: Real, method: str) -> Callable[..., None]:
             # Scattered taps meet the same lines again sooner down a column than along a row.
             for outer in range(across if goes_down else down):
                 for inner in range(down if goes_down else across):
-                    y, x = (inner * rows, outer * columns) if goes_down else (outer * rows, inner * columns)
+                    y, x = (
+                        (inner * rows, outer * columns)
+                        if goes_down
+                        else (outer * rows, inner * columns)
+                    )
                     if is_straight:
                         y, x = min(y, height - rows), min(x, length - columns)
                     window = pointer(tile, z * tiling.plane + y * tiling.pitch + x)

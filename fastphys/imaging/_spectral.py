@@ -50,7 +50,9 @@ def spectral_engine(real: Real) -> Callable[..., None]:
         length = min((tiling.fold or job.count[2]) + margin, tiling.size[2])
         vectors = (length + width - 1) // width
         planes = min(job.count[0] + (tiling.taps[0] - 1 if is_forward else 0), tiling.size[0])
-        count, gap, step = (planes, tiling.plane, tiling.pitch) if is_y else (half, tiling.pitch, tiling.plane)
+        count, gap, step = (
+            (planes, tiling.plane, tiling.pitch) if is_y else (half, tiling.pitch, tiling.plane)
+        )
         start, stop = portion(team[0], team[1], 0, count * vectors if plan[1] else 0)
         outer, vector = divmod(start, vectors)
         for _ in range(start, stop):
@@ -95,11 +97,15 @@ def spectral_engine(real: Real) -> Callable[..., None]:
                     transpose(square, step, pointer(top, part * half * pitch + x), pitch, width)
 
     @subroutine
-    def run(work: Work, job: Any, stage: int, team: Any, room: Any, found: Pointer, captures: bool) -> None:
+    def run(
+        work: Work, job: Any, stage: int, team: Any, room: Any, found: Pointer, captures: bool
+    ) -> None:
         size, tile = work.tiling.size, room[0]
         if stage == LOAD:
             start, stop = portion(team[0], team[1], 0, size[0] * size[1])
-            load_window(work, job, tile, (start, stop, size[1], size[2]), pointer(found, team[0] * FINDINGS))
+            load_window(
+                work, job, tile, (start, stop, size[1], size[2]), pointer(found, team[0] * FINDINGS)
+            )
         elif stage == ROWS:
             along_rows(work, job, team, room, captures)
         elif stage == STORE:

@@ -38,7 +38,9 @@ _NUMBERS = (
     "adds",
     "together",  # whether all threads work on each tile
 )
-TILING = np.dtype([(name, np.intp, 3) for name in _TRIPLES] + [(name, np.intp) for name in _NUMBERS])
+TILING = np.dtype(
+    [(name, np.intp, 3) for name in _TRIPLES] + [(name, np.intp) for name in _NUMBERS]
+)
 JOB = np.dtype(
     [(name, np.intp) for name in ("kernel", "source", "target")]
     + [(name, np.intp, 3) for name in ("start", "count", "span")]
@@ -118,7 +120,10 @@ def window_loader(real: Real, finds_depth: bool) -> Callable[..., None]:
         zero, edge_depth, edge_energy = like(load(tile, 0, width), 0), real(0), real(0)
         z, row = divmod(start, rows)
         for _ in range(start, stop):
-            line, (y, x, count) = pointer(tile, z * tiling.plane + row * tiling.pitch), _place(tiling, job, row)
+            line, (y, x, count) = (
+                pointer(tile, z * tiling.plane + row * tiling.pitch),
+                _place(tiling, job, row),
+            )
             from_z = work.table[tiling.reads[0] + job.start[0] + z] if z < planes else NOTHING
             from_y = work.table[tiling.reads[1] + y] if row < height else NOTHING
             count = min(count + taps[2] - 1, columns) if min(from_z, from_y) != NOTHING else 0
@@ -135,7 +140,12 @@ def window_loader(real: Real, finds_depth: bool) -> Callable[..., None]:
             if is_weighted and count:
                 along_y, along_x = _weights(work, job, sizes, from_y)
             at = x + first - lead
-            weights = is_weighted, along_y, pointer(along_x, at), _ROWS_AHEAD * (tiling.fold or sizes[2])
+            weights = (
+                is_weighted,
+                along_y,
+                pointer(along_x, at),
+                _ROWS_AHEAD * (tiling.fold or sizes[2]),
+            )
             run = pointer(line, first), pointer(pixels, at), last - first
             depth, energy = copy_run(run[0], run[1], run[2], weights, (depth, energy))
             for low, high in (0, first), (last, count):
@@ -143,8 +153,13 @@ def window_loader(real: Real, finds_depth: bool) -> Callable[..., None]:
                 for i in range(low, low if is_blank else high):
                     if reads_x[x + i] != NOTHING:
                         value = pixels[reads_x[x + i]]
-                        edge_depth, edge_energy = max(edge_depth, -value), edge_energy + value * value
-                        line[i] = value * along_y * along_x[reads_x[x + i]] if is_weighted else value
+                        edge_depth, edge_energy = (
+                            max(edge_depth, -value),
+                            edge_energy + value * value,
+                        )
+                        line[i] = (
+                            value * along_y * along_x[reads_x[x + i]] if is_weighted else value
+                        )
             z, row = (z, row + 1) if row + 1 < rows else (z + 1, 0)
         found[DEPTH] = max(lane_max(depth), edge_depth)
         found[ENERGY] += 0 * (lane_sum(energy) + edge_energy)
@@ -155,7 +170,9 @@ def window_loader(real: Real, finds_depth: bool) -> Callable[..., None]:
 @jitable
 def target_of(work: Work, job: Any, z: int, y: int, x: int) -> Pointer:
     sizes = work.tiling.target
-    return pointer(work.target, ((job.target * sizes[0] + job.start[0] + z) * sizes[1] + y) * sizes[2] + x)
+    return pointer(
+        work.target, ((job.target * sizes[0] + job.start[0] + z) * sizes[1] + y) * sizes[2] + x
+    )
 
 
 @cache
@@ -177,17 +194,31 @@ def tile_storer(real: Real) -> Callable[..., None]:
     write_vector, write_one = stretch(width), stretch(1)
 
     @subroutine
-    def store_tile(work: Work, job: Any, tile: Pointer, start: int, stop: int, floor: float) -> None:
+    def store_tile(
+        work: Work, job: Any, tile: Pointer, start: int, stop: int, floor: float
+    ) -> None:
         tiling, rows = work.tiling, rows_of(work.tiling, job)
-        is_weighted, ahead = tiling.weighting == ON_TARGET, _ROWS_AHEAD * (tiling.fold or tiling.target[2])
+        is_weighted, ahead = (
+            tiling.weighting == ON_TARGET,
+            _ROWS_AHEAD * (tiling.fold or tiling.target[2]),
+        )
         z, row = divmod(start, rows)
         for _ in range(start, stop):
             y, x, count = _place(tiling, job, row)
-            line, out = pointer(tile, z * tiling.plane + row * tiling.pitch), target_of(work, job, z, y, x)
+            line, out = (
+                pointer(tile, z * tiling.plane + row * tiling.pitch),
+                target_of(work, job, z, y, x),
+            )
             along_y, along_x = real(1), work.factors
             if is_weighted:
                 along_y, along_x = _weights(work, job, tiling.target, y)
-            terms = real(work.scale * along_y), real(floor), tiling.adds, is_weighted, pointer(along_x, x)
+            terms = (
+                real(work.scale * along_y),
+                real(floor),
+                tiling.adds,
+                is_weighted,
+                pointer(along_x, x),
+            )
             whole = count - count % width
             for i in range(0, whole, width):
                 prefetch(out, i + ahead)

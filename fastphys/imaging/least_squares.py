@@ -31,7 +31,9 @@ def _shrunk(x: Lanes, limits: tuple[float, float]) -> Lanes:
 
 
 @elementwise
-def _residual(i: int, out: Array, model: Array, old: Array, data: Array, weights: Array, momentum: float) -> Any:
+def _residual(
+    i: int, out: Array, model: Array, old: Array, data: Array, weights: Array, momentum: float
+) -> Any:
     store(out, i, (_ahead(model, old, i, momentum) - at(data, i)) * level_at(weights, i))
     return 0.0, 0.0
 
@@ -47,7 +49,9 @@ def _descend(i: int, new: Array, x: Array, old: Array, gradient: Array, terms: A
 
 
 @elementwise
-def _descend_smoothed(i: int, new: Array, x: Array, old: Array, gradient: Array, terms: Any, dual: Any) -> Any:
+def _descend_smoothed(
+    i: int, new: Array, x: Array, old: Array, gradient: Array, terms: Any, dual: Any
+) -> Any:
     """As `_descend`, with the pull of the total variation's dual field."""
     (momentum, length, limits), (field, _, steps, margin) = terms, dual
     start = _ahead(x, old, i, momentum)
@@ -80,29 +84,44 @@ def _raise_dual(i: int, x: Array, dual: Any, radius: float) -> Any:
 
 
 @elementwise
-def _curvature(i: int, new: Array, model: Array, old: Array, weights: Array, momentum: float) -> Any:
+def _curvature(
+    i: int, new: Array, model: Array, old: Array, weights: Array, momentum: float
+) -> Any:
     """The weighted squares of a step's change to the model, and of the model."""
     change, weight = at(new, i) - _ahead(model, old, i, momentum), level_at(weights, i)
     return weight * change * change, weight * at(new, i) * at(new, i)
 
 
 class _Fista:
-    def __init__(self, problem: Problem, tv: float, l1: float, weights: Any, background: Any) -> None:
+    def __init__(
+        self, problem: Problem, tv: float, l1: float, weights: Any, background: Any
+    ) -> None:
         self._problem, frame = problem, problem.op.output_shape
         given = as_map(1.0 if weights is None else weights, "weights", frame, problem.known)
         require_non_negative(given, "weights")
         unit = power_of_two(float(given.max()))
-        self._weights = problem.level(given if problem.known is None else given * problem.known, unit)
-        self._data = problem.data() - problem.frame(as_map(background, "background", frame), problem.data_unit)
+        self._weights = problem.level(
+            given if problem.known is None else given * problem.known, unit
+        )
+        self._data = problem.data() - problem.frame(
+            as_map(background, "background", frame), problem.data_unit
+        )
         self._tv, self._l1 = (x / unit / problem.data_unit / problem.op._unit for x in (tv, l1))
         shape = problem.op.input_shape
         self._margin = padded_size(math.prod(shape[1:])) if tv else 0
         if tv:
             axes = [axis for axis in range(len(shape)) if shape[axis] > 1] or [0]
             places = np.indices(shape, sparse=True)
-            inside = np.array([problem.scene(np.broadcast_to(places[a] < shape[a] - 1, shape)) for a in axes])
+            inside = np.array(
+                [problem.scene(np.broadcast_to(places[a] < shape[a] - 1, shape)) for a in axes]
+            )
             field = np.zeros((len(axes), self._margin + inside.shape[1]), problem.real)
-            self._dual = field, inside, np.array([math.prod(shape[a + 1 :]) for a in axes]), self._margin
+            self._dual = (
+                field,
+                inside,
+                np.array([math.prod(shape[a + 1 :]) for a in axes]),
+                self._margin,
+            )
 
     def _scene(self, values: Array) -> Array:
         """A copy, with room after it for the neighbours that the total variation reads."""
@@ -114,7 +133,9 @@ class _Fista:
         lit = problem.blur(problem.scene(1), problem.frame())
         weighted = lit * (self._weights if len(self._weights) == len(lit) else 1)
         size, overlap = (np.multiply(weighted, x).sum(dtype=np.float64) for x in (lit, self._data))
-        return problem.scene(overlap / size if size > 1e-6 * len(lit) * lit.max() ** 2 > 1e-6 else 0)
+        return problem.scene(
+            overlap / size if size > 1e-6 * len(lit) * lit.max() ** 2 > 1e-6 else 0
+        )
 
     def _first_length(self, gradient: Array) -> float:
         """The best step down a gradient, or along a flat scene. Steps only shorten from there."""
@@ -125,7 +146,9 @@ class _Fista:
         bend = _curvature(change, zeros, zeros, self._weights, 0.0)[0]
         return float(np.square(probe).sum(dtype=np.float64)) / bend if bend > 0 else 1.0
 
-    def _step(self, scenes: tuple[Array, ...], momentum: float, length: float, floor: float) -> tuple[float, float]:
+    def _step(
+        self, scenes: tuple[Array, ...], momentum: float, length: float, floor: float
+    ) -> tuple[float, float]:
         terms = momentum, length, (length * self._l1, floor)
         if not self._tv:
             return _descend(*scenes, terms)
@@ -148,7 +171,9 @@ class _Fista:
             length = length or self._first_length(gradient)
             while True:
                 size, turn = self._step((new, x, old, gradient), momentum, length, floor)
-                bend, whole = _curvature(problem.blur(new, new_model), model, old_model, self._weights, momentum)
+                bend, whole = _curvature(
+                    problem.blur(new, new_model), model, old_model, self._weights, momentum
+                )
                 if not size or length * (bend - noise * whole) <= 1.01 * size:
                     break
                 length = max(0.9 * size / bend, length / 2)
@@ -183,7 +208,10 @@ def deconvolve(
     axis. The start is flat, or `initial`. `op`, missing pixels and `callback` are as for
     `richardson_lucy`.
     """
-    problem, floor = Problem(observed, op), 0.0 if as_flag(nonnegative, "nonnegative") else -math.inf
+    problem, floor = (
+        Problem(observed, op),
+        0.0 if as_flag(nonnegative, "nonnegative") else -math.inf,
+    )
     solver = _Fista(problem, _as_strength(tv, "tv"), _as_strength(l1, "l1"), weights, background)
     if initial is None:
         start = solver.flat_start()

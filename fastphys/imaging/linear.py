@@ -1,6 +1,5 @@
 """Linear deconvolution, with a penalty on curvature."""
 
-
 from collections.abc import Callable
 
 import numpy as np
@@ -10,12 +9,12 @@ from fastphys._core import fft
 from fastphys._core.inputs import Array, Shape, as_choice, as_number, require_memory
 from fastphys.imaging._filter import power_of_two
 from fastphys.imaging._geometry import BOUNDARIES
-from fastphys.imaging._problem import restored
+from fastphys.imaging._problem import filled, restored
 from fastphys.imaging.operator import as_image, as_psf
 from fastphys.imaging.psf import PSF
 
 _TOLERANCE, _MOST_ITERATIONS = 1e-5, 300
-_CAUTION = 1.4  # plain cross-validation now and then smooths far too little (Kim & Gu 2004)
+_ROBUSTNESS = 0.3  # at 1, cross-validation now and then smooths far too little (Lukas 2006)
 
 
 class _Waves:
@@ -23,6 +22,7 @@ class _Waves:
 
     def __init__(self, psf: Array, shape: Shape, wraps: bool) -> None:
         self._shape, self._wraps = shape, wraps
+        self.boundary = "wrap" if wraps else "reflect"
         periods = shape if wraps else tuple(2 * n for n in shape)
         counts = (*shape[:-1], shape[-1] // 2 + 1) if wraps else shape
         angles = np.ix_(*(2 * np.pi * np.arange(n) / period for n, period in zip(counts, periods)))
@@ -30,7 +30,10 @@ class _Waves:
         self.copies = np.where(angles[-1] % np.pi > 1e-9, 2.0, 1.0) if wraps else np.ones(1)
         # From the PSF's autocorrelation; cosines see its mean over every reflection.
         spans = tuple(fft.quick_size(2 * k) for k in psf.shape)
-        gain = fft.irfftn(np.abs(fft.rfftn(np.pad(psf, [(0, s - k) for s, k in zip(spans, psf.shape)]))) ** 2, spans)
+        gain = fft.irfftn(
+            np.abs(fft.rfftn(np.pad(psf, [(0, s - k) for s, k in zip(spans, psf.shape)]))) ** 2,
+            spans,
+        )
         for angle, span in zip(angles, spans):
             turns = np.outer(np.fft.fftfreq(span, 1 / span), angle)
             gain = np.tensordot(gain, np.exp(-1j * turns) if wraps else np.cos(turns), (0, 0))
@@ -40,14 +43,17 @@ class _Waves:
         return fft.rfftn(image) if self._wraps else fft.cosine_transform(image)
 
     def inverse(self, modes: Array) -> Array:
-        return fft.irfftn(modes, self._shape) if self._wraps else fft.cosine_transform(modes, inverse=True)
+        return (
+            fft.irfftn(modes, self._shape)
+            if self._wraps
+            else fft.cosine_transform(modes, inverse=True)
+        )
 
     def bend(self, image: Array) -> Array:
         """The Laplacian, twice."""
         from scipy import ndimage
 
-        mode = "wrap" if self._wraps else "reflect"
-        return ndimage.laplace(ndimage.laplace(image, mode=mode), mode=mode)
+        return ndimage.laplace(ndimage.laplace(image, mode=self.boundary), mode=self.boundary)
 
     def cross_validated(self, image: Array) -> float:
         """The balance that best predicts each pixel from the rest (Golub, Heath & Wahba 1979)."""
@@ -57,27 +63,25 @@ class _Waves:
         power = np.bincount(bins, copies * np.abs(self.forward(image)).ravel() ** 2)
         modes = np.bincount(bins, copies)
         balances = self.gain.max() * np.geomspace(1e-9, 1e6, 301)
-        kept = 1 / (1 + balances[:, None] / (ratios.min() * 10 ** ((np.arange(len(modes)) + 0.5) / 20)))
-        freedom = image.size - _CAUTION * kept @ modes
-        scores = np.where(freedom > 0, (1 - kept) ** 2 @ power / np.maximum(freedom, 1e-9) ** 2, np.inf)
+        kept = 1 / (
+            1 + balances[:, None] / (ratios.min() * 10 ** ((np.arange(len(modes)) + 0.5) / 20))
+        )
+        caution = _ROBUSTNESS + (1 - _ROBUSTNESS) * kept**2 @ modes / image.size
+        scores = caution * ((1 - kept) ** 2 @ power) / ((1 - kept) @ modes + 1e-30) ** 2
         return float(balances[::-1][scores[::-1].argmin()])
 
 
-def _filled(image: Array, missing: Array) -> Array:
-    from scipy import ndimage
-
-    nearest = ndimage.distance_transform_edt(missing, return_distances=False, return_indices=True)
-    return image[tuple(nearest)]
-
-
-def _solve(normal: Callable[[Array], Array], guess: Callable[[Array], Array], wanted: Array) -> Array:
+def _solve(
+    normal: Callable[[Array], Array], guess: Callable[[Array], Array], wanted: Array, first: Array
+) -> Array:
     from scipy.sparse.linalg import LinearOperator, cg
 
     def flat(function: Callable[[Array], Array]) -> LinearOperator:
         size = wanted.size
-        return LinearOperator((size, size), lambda x: function(x.reshape(wanted.shape)), dtype=float)
+        return LinearOperator(
+            (size, size), lambda x: function(x.reshape(wanted.shape)), dtype=float
+        )
 
-    first = guess(wanted)
     rest = wanted - normal(first)
     # The tolerance is on the estimate's own error, which the residual would understate.
     size, excess = np.linalg.norm(first), np.linalg.norm(guess(rest))
@@ -108,16 +112,33 @@ def wiener(
     missing, image = ~np.isfinite(given), given.astype(np.float64)
     if missing.all():
         raise ValueError("observed has only missing pixels; expected some numbers")
-    image = _filled(image, missing) if missing.any() else image
+    image = filled(image)
     unit = power_of_two(float(np.abs(image).max()))
     image /= unit
 
-    blur, waves = PSF(taps, image.shape, boundary=boundary), _Waves(taps, image.shape, boundary == "wrap")
-    weight = waves.cross_validated(image) if balance is None else float(balance) / gain / gain
-    per_stiffness = 1 / (waves.gain + weight * waves.curvature)
-    result = _solve(
-        lambda x: blur.apply_adjoint(blur.apply(x) * ~missing) + weight * waves.bend(x),
-        lambda r: waves.inverse(waves.forward(r) * per_stiffness),
-        blur.apply_adjoint(image * ~missing),
+    blur, waves = (
+        PSF(taps, image.shape, boundary=boundary),
+        _Waves(taps, image.shape, boundary == "wrap"),
     )
+    # Cosines know nothing of the dark rim that a zero boundary leaves.
+    lit = blur.apply(np.ones_like(image)) / taps.sum() if boundary == "zero" else np.ones(1)
+    weight = (
+        waves.cross_validated(image / lit.clip(0.1))
+        if balance is None
+        else float(balance) / gain / gain
+    )
+    per_stiffness = 1 / (waves.gain + weight * waves.curvature)
+
+    def normal(x: Array) -> Array:
+        return blur.apply_adjoint(blur.apply(x) * ~missing) + weight * waves.bend(x)
+
+    def guess(wanted: Array) -> Array:
+        return waves.inverse(waves.forward(wanted) * per_stiffness)
+
+    # Exact, unless the boundary or an asymmetric PSF mixes the waves, or pixels are missing.
+    first = guess(
+        PSF(taps, image.shape, boundary=waves.boundary).apply_adjoint(image - image.mean())
+    )
+    first += image.mean() / taps.sum()
+    result = _solve(normal, guess, blur.apply_adjoint(image * ~missing), first)
     return restored(result, unit / gain, given.dtype)

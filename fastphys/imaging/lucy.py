@@ -47,7 +47,9 @@ def _aim(i: int, x: Array, step: Array, move: Array, length: float, memory: floa
 
 
 @elementwise
-def _slopes(i: int, model: Array, change: Array, data: Array, sky: Array, t: float, least: float) -> Any:
+def _slopes(
+    i: int, model: Array, change: Array, data: Array, sky: Array, t: float, least: float
+) -> Any:
     """The likelihood's first derivative along a move, and minus its second."""
     counts, q = at(data, i), at(change, i)
     share = q / maximum(fma(q, t, at(model, i)) + level_at(sky, i), least)

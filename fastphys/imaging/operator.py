@@ -79,9 +79,15 @@ class Operator(LinearOperator):
         raise NotImplementedError
 
     def _act(self, adjoint: bool, value: ArrayLike) -> Array:
-        image, given, made = as_image(value, "image"), self._shapes[adjoint], self._shapes[not adjoint]
+        image, given, made = (
+            as_image(value, "image"),
+            self._shapes[adjoint],
+            self._shapes[not adjoint],
+        )
         if image.shape[-len(given) :] != given:
-            raise ValueError(f"image has shape {image.shape}; expected {given}, after any batch axes")
+            raise ValueError(
+                f"image has shape {image.shape}; expected {given}, after any batch axes"
+            )
         shape = image.shape[: -len(given)] + made
         require_memory(math.prod(shape) * image.itemsize, "the result")
         result = np.empty(shape, image.dtype)

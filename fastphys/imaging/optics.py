@@ -40,7 +40,9 @@ def widefield_psf(
     sizes = as_shape(shape)
     if len(sizes) == 1:
         raise ValueError(f"shape is {shape!r}; expected (z, y, x) or (y, x)")
-    steps = [as_number(h, "spacing", positive=True) for h in as_per_axis(spacing, "spacing", len(sizes))]
+    steps = [
+        as_number(h, "spacing", positive=True) for h in as_per_axis(spacing, "spacing", len(sizes))
+    ]
     index = as_number(refractive_index, "refractive_index", positive=True)
     widest = math.asin(as_aperture(numerical_aperture, index) / index)
     k = 2 * math.pi * index / as_number(wavelength, "wavelength", positive=True)
@@ -66,13 +68,18 @@ def widefield_psf(
     return psf / psf.sum()
 
 
+def zernike_orders(noll: int) -> tuple[int, int]:
+    """The radial and the angular order."""
+    n = (math.isqrt(8 * noll - 7) - 1) // 2
+    place = noll - n * (n + 1) // 2 - 1  # within its order, from 0
+    return n, place + (place + n) % 2
+
+
 def zernike(noll: int, y: Array, x: Array) -> Array:
     """The polynomial of Noll's index (1976), of unit rms over the unit disc; 4 is defocus."""
     from scipy import special
 
-    n = (math.isqrt(8 * noll - 7) - 1) // 2
-    place = noll - n * (n + 1) // 2 - 1  # within its order, from 0
-    m = place + (place + n) % 2
+    n, m = zernike_orders(noll)
     r2, half = y * y + x * x, (n - m) // 2
     radial = (-1) ** half * r2 ** (m / 2) * special.eval_jacobi(half, m, 0, 1 - 2 * r2)
     around = (np.sin if noll % 2 else np.cos)(m * np.arctan2(y, x)) * math.sqrt(2) if m else 1

@@ -19,6 +19,7 @@ from fastphys._core.inputs import (
 )
 from fastphys._core.progress import progress_bar
 from fastphys.imaging import optics
+from fastphys.imaging._problem import filled
 from fastphys.imaging.operator import as_image
 
 _MOST_TERMS = 200
@@ -47,9 +48,13 @@ class _Fit:
 
     def __init__(self, amplitudes: Array, turns: Array, pupil: Array, terms: Array) -> None:
         self._seen = np.isfinite(amplitudes)
-        self._amplitudes, self._terms = np.where(self._seen, amplitudes, 0), terms
+        self._amplitudes, self._terms = np.nan_to_num([*map(filled, amplitudes)], nan=1), terms
         self._turns, self._pupil = turns, pupil
         self._carry = (pupil * np.exp(1j * turns)).astype(np.result_type(amplitudes, np.complex64))
+        self._half = np.s_[..., : pupil.shape[1] // 2 + 1]
+        self._k = np.fft.fftfreq(pupil.shape[0])[:, None], np.fft.rfftfreq(pupil.shape[1])
+        self._k2 = self._k[0] ** 2 + self._k[1] ** 2 + 1e-30  # in cycles a pixel
+        self._is_odd = np.array([optics.zernike_orders(4 + j)[1] % 2 for j in range(len(terms))])
         self.logarithm = np.zeros(pupil.shape, complex)
         self.aberrations = np.zeros(len(terms))
 
@@ -57,7 +62,11 @@ class _Fit:
         """Half the squared misfit, and its gradients."""
         kind = self._carry.dtype
         sample = np.exp(logarithm.real.clip(max=10).astype(kind) + 1j * logarithm.imag.astype(kind))
-        lens = np.exp(1j * np.tensordot(aberrations, self._terms, 1)).astype(kind) if len(aberrations) else 1
+        lens = (
+            np.exp(1j * np.tensordot(aberrations, self._terms, 1)).astype(kind)
+            if len(aberrations)
+            else 1
+        )
         modes = fft.fftn(sample) * lens
         total, back = 0.0, np.zeros_like(modes)
         for carry, amplitude, seen in zip(self._carry, self._amplitudes, self._seen):
@@ -71,28 +80,58 @@ class _Fit:
         return total, fft.ifftn(back * np.conj(lens)) * sample.conj(), by_terms
 
     def _gains(self, frees_amplitude: bool) -> list[Array]:
-        half = np.s_[..., : self._pupil.shape[1] // 2 + 1]
-        shown = np.sin(self._turns[half]) ** 2
-        of_phase, of_amplitude = shown.sum(axis=0), (1 - shown).sum(axis=0)
-        floor = 1e-4 * np.maximum.accumulate(np.abs(self._turns[half]).max(axis=0)).clip(max=1) ** 2
-        gains = [self._pupil[half] / np.sqrt(of_phase + len(shown) * (floor + 1e-9))]
+        turns, pupil = self._turns[self._half], self._pupil[self._half]
+        of_phase, of_amplitude = (np.square(wave(turns)).sum(axis=0) for wave in (np.sin, np.cos))
+        # A long wave also shows by shifting the sample's own pattern, by this many pixels.
+        for image, shift in zip(self._amplitudes, turns / (np.pi * np.sqrt(self._k2))):
+            slope2 = sum(np.mean((image - np.roll(image, 2, axis)) ** 2) for axis in (0, 1)) / 4
+            of_phase += 1 / (1 / (slope2 * shift**2 + 1e-12) + 1 / (image.var() + 1e-12))
+        gains = [pupil / np.sqrt(of_phase + 1e-9)]
         gains[0][0, 0] = 0
+        return gains + [pupil / np.sqrt(of_amplitude + 0.1 * len(turns))] * frees_amplitude
+
+    def start_from_transport(self, frees_amplitude: bool) -> None:
+        """The long waves, from how light flows sideways, which is linear in a strong phase too
+        (Teague 1983). Each image counts for the waves that it has not yet turned by a radian.
+        """
+        turns, shape = self._turns[self._half], self._pupil.shape
+        modes = np.array([fft.rfftn(image**2) for image in self._amplitudes])
+        weights = np.exp(-(turns**2))
+        total, doubt = weights.sum(axis=0) + 1e-30, 0.01 * (1 - weights.min(axis=0)) ** 2 + 1e-12
+        middle = (weights * turns).sum(axis=0) / total * frees_amplitude
+        slopes = (weights * (turns - middle) * modes).sum(axis=0)
+        slopes /= (weights * (turns - middle) ** 2).sum(axis=0) + doubt
         if frees_amplitude:
-            gains.append(self._pupil[half] / np.sqrt(of_amplitude + 0.01 * len(shown)))
-        return gains
+            focused = (weights * (modes - slopes * turns)).sum(axis=0) / (total + doubt)
+            light = fft.irfftn(focused * self._pupil[self._half], shape).clip(0.05)
+            self.logarithm += np.log(light) / 2
+            flows = (fft.irfftn(1j * k * slopes, shape) / light for k in self._k)
+            slopes = sum(-1j * k * fft.rfftn(flow) for k, flow in zip(self._k, flows)) / self._k2
+        self.logarithm += 1j * fft.irfftn(-slopes / 2, shape)
 
     def _term_gains(self) -> Array:
+        """A matrix that makes the terms independent: on long waves, many look alike."""
         sample = np.exp(self.logarithm)
-        power = np.abs(fft.fftn(sample - sample.mean())) ** 2 / sample.size
-        bends = (self._terms - self._terms[:, :1, :1]) ** 2
-        return (np.tensordot(bends, power, 2) * len(self._turns) / 2 + 1e-3) ** -0.5
+        size = np.abs(fft.fftn(sample - sample.mean())) * math.sqrt(
+            len(self._turns) / 2 / sample.size
+        )
+        strength = np.where(self._is_odd, min(self.logarithm.imag.std(), 1) / 2, 1)
+        bends = (self._terms - self._terms[:, :1, :1]) * size * strength[:, None, None]
+        values, vectors = np.linalg.eigh(np.tensordot(bends, bends, ((1, 2), (1, 2))))
+        return vectors / np.sqrt(values + 1e-3)
+
+    def _skewed(self, field: Array, changes: Array) -> Array:
+        """A weak sample can hide odd aberrations, so the fit changes the two together."""
+        return fft.ifftn(
+            fft.fftn(field) * np.exp(1j * np.tensordot(changes * self._is_odd, self._terms, 1))
+        )
 
     def improve(self, iterations: int, frees_amplitude: bool, frees_terms: bool, tick: Any) -> None:
         """By L-BFGS. The mean amplitude is always free."""
         from scipy.optimize import minimize
 
         gains, shape, pixels = self._gains(frees_amplitude), self._pupil.shape, self._pupil.size
-        term_gains = self._term_gains() * frees_terms
+        term_gains = self._term_gains() if frees_terms else np.zeros((len(self._terms), 0))
         mean_gain = self._amplitudes.size**-0.5
 
         def unpack(unknowns: Array) -> tuple[Array, Array]:
@@ -100,21 +139,33 @@ class _Fit:
             logarithm = self.logarithm + mean * mean_gain
             for part, gain, field in zip((1j, 1), gains, fields.reshape(-1, *shape)):
                 logarithm += part * fft.irfftn(fft.rfftn(field) * gain, shape)
-            return logarithm, self.aberrations + term_gains * terms
+            changes = term_gains @ terms
+            return self._skewed(
+                logarithm, -changes
+            ) if frees_terms else logarithm, self.aberrations + changes
 
         def objective(unknowns: Array) -> tuple[float, Array]:
-            total, slope, by_terms = self._evaluate(*unpack(unknowns))
+            logarithm, aberrations = unpack(unknowns)
+            total, slope, by_terms = self._evaluate(logarithm, aberrations)
+            if frees_terms:
+                overlap = (fft.fftn(slope).conj() * fft.fftn(logarithm)).imag / pixels
+                by_terms += self._is_odd * np.tensordot(self._terms, overlap, 2)
+                slope = self._skewed(slope, aberrations - self.aberrations)
             pairs = zip(gains, (slope.imag, slope.real))
             fields = [fft.irfftn(fft.rfftn(part) * gain, shape).ravel() for gain, part in pairs]
-            return total, np.concatenate([*fields, [slope.real.sum() * mean_gain], by_terms * term_gains])
+            return total, np.concatenate(
+                [*fields, [slope.real.sum() * mean_gain], by_terms @ term_gains]
+            )
 
-        start = np.zeros(len(gains) * pixels + 1 + len(term_gains))
+        start = np.zeros(len(gains) * pixels + 1 + term_gains.shape[1])
         options = {"maxiter": iterations, "maxcor": 6, "ftol": 0, "gtol": 1e-12}
-        found = minimize(objective, start, jac=True, method="L-BFGS-B", options=options, callback=tick)
+        found = minimize(
+            objective, start, jac=True, method="L-BFGS-B", options=options, callback=tick
+        )
         self.logarithm, self.aberrations = unpack(found.x)
 
     def misfit(self) -> float:
-        squares = np.square(self._amplitudes).sum(dtype=np.float64)
+        squares = np.square(self._amplitudes * self._seen).sum(dtype=np.float64)
         return math.sqrt(2 * self._evaluate(self.logarithm, self.aberrations)[0] / squares)
 
 
@@ -154,11 +205,17 @@ def retrieve_phase(
     pure_phase, count = as_flag(pure_phase, "pure_phase"), as_count(zernike, "zernike", 0)
     iterations = as_count(iterations, "iterations")
     if not depths.any() or (np.ptp(depths) == 0 and not pure_phase):
-        raise ValueError(f"defocus is {depths}; expected two distances, or with pure_phase one that is not 0")
+        raise ValueError(
+            f"defocus is {depths}; expected two distances, or with pure_phase one that is not 0"
+        )
     if count > _MOST_TERMS or (count and numerical_aperture is None):
-        raise ValueError(f"zernike is {count}; expected at most {_MOST_TERMS}, and a numerical_aperture")
+        raise ValueError(
+            f"zernike is {count}; expected at most {_MOST_TERMS}, and a numerical_aperture"
+        )
     index = as_number(refractive_index, "refractive_index", positive=True)
-    aperture = index if numerical_aperture is None else optics.as_aperture(numerical_aperture, index)
+    aperture = (
+        index if numerical_aperture is None else optics.as_aperture(numerical_aperture, index)
+    )
     wavelength = as_number(wavelength, "wavelength", positive=True)
     pixel = as_number(pixel_size, "pixel_size", positive=True) / wavelength
     level = float(np.nansum(stack, dtype=np.float64) / max(np.isfinite(stack).sum(), 1))
@@ -170,10 +227,13 @@ def retrieve_phase(
     pupil = across <= aperture**2
     lag = -across / (index + np.sqrt((index**2 - across).clip(0)))  # kz - k, without cancellation
     turns = np.multiply.outer(2 * np.pi * depths / wavelength, lag * pupil)
-    terms = [optics.zernike(4 + j, y * pupil / aperture, x * pupil / aperture) for j in range(count)]
+    terms = [
+        optics.zernike(4 + j, y * pupil / aperture, x * pupil / aperture) for j in range(count)
+    ]
     amplitudes = np.sqrt(stack / np.float64(level)).astype(stack.dtype)
     fit = _Fit(amplitudes, turns, pupil, np.reshape(terms, (count, *pupil.shape)))
 
+    fit.start_from_transport(not (pure_phase or count))
     # A free amplitude could take up any aberration, so it is let go only once those are found.
     rounds = [(iterations // 5 + 1, False, False), (iterations, False, True)] if count else []
     rounds += [(iterations, not pure_phase, False)] * (not (count and pure_phase))
@@ -183,4 +243,6 @@ def retrieve_phase(
             fit.improve(*options, lambda _: report and report(next(done) / total, "phase"))
     phase, amplitude = fit.logarithm.imag, np.exp(fit.logarithm.real) * math.sqrt(level)
     real = stack.dtype
-    return Retrieval((phase - phase.mean()).astype(real), amplitude.astype(real), fit.aberrations, fit.misfit())
+    return Retrieval(
+        (phase - phase.mean()).astype(real), amplitude.astype(real), fit.aberrations, fit.misfit()
+    )

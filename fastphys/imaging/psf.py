@@ -90,7 +90,9 @@ class PSF(TiledOperator):
         frame = as_frame(shape, ndim)
         values = _reaching(values, frame, self._boundary)
         scene = scene_of(frame, values.shape, self._boundary)
-        super().__init__(values.reshape(1, *in_three_axes(values.shape)), method, scene, frame, real, unit)
+        super().__init__(
+            values.reshape(1, *in_three_axes(values.shape)), method, scene, frame, real, unit
+        )
         self._pads = self._boundary in ("reflect", "mirror", "nearest")
 
     def _geometry(self, adjoint: bool) -> Geometry:
@@ -140,13 +142,19 @@ def convolve(
     A missing pixel (NaN, infinite or masked) makes NaN of the PSF's footprint. With
     ``nan="interpolate"`` it is left out instead, and the PSF's other taps make up its weight.
     """
-    pixels, interpolates = as_image(image, "image"), as_choice(nan, "nan", ("propagate", "interpolate"))
+    pixels, interpolates = (
+        as_image(image, "image"),
+        as_choice(nan, "nan", ("propagate", "interpolate")),
+    )
     if not 1 <= pixels.ndim <= 3 or not pixels.size:
         raise ValueError(f"image has shape {pixels.shape}; expected 1 to 3 axes")
     values, unit, _ = as_psf(psf, "psf", pixels.ndim, "as many axes as the image")
     boundary = as_choice(boundary, "boundary", BOUNDARIES)
     taps = np.flip(_reaching(values, pixels.shape, boundary))
-    geometry, kernels = convolution(pixels.shape, taps.shape, boundary, False), taps.reshape(1, *in_three_axes(taps.shape))
+    geometry, kernels = (
+        convolution(pixels.shape, taps.shape, boundary, False),
+        taps.reshape(1, *in_three_axes(taps.shape)),
+    )
     engine = Filter(geometry, kernels, as_choice(method, "method", METHODS), is_fresh=True)
 
     def blur(source: Array, scale: float) -> Array:
@@ -157,7 +165,9 @@ def convolve(
     if interpolates == "propagate" or not (missing := ~np.isfinite(pixels)).any():
         return blur(pixels, unit)
     if not abs(total := values.sum()) > 1e-6:
-        raise ValueError(f"psf sums to {total * unit}; nan='interpolate' expects a PSF with a total")
+        raise ValueError(
+            f"psf sums to {total * unit}; nan='interpolate' expects a PSF with a total"
+        )
     # In float64, because little of the weight may be left.
     known = blur(np.where(missing, 0, pixels).astype(np.float64), unit)
     left = 1 - blur(missing.astype(np.float64), 1.0) / total

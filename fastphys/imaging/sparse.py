@@ -24,7 +24,9 @@ class SparsePSF(Operator):
     diagonals, as those of any local PSF do.
     """
 
-    def __init__(self, matrix: Any, shape: int | Shape, output_shape: int | Shape | None = None) -> None:
+    def __init__(
+        self, matrix: Any, shape: int | Shape, output_shape: int | Shape | None = None
+    ) -> None:
         if not sparse.issparse(matrix):
             raise TypeError(f"matrix is a {type(matrix).__name__}; expected a SciPy sparse matrix")
         scene = _as_sizes(shape, "shape")
@@ -52,7 +54,10 @@ class SparsePSF(Operator):
             self._blocks[key] = Blocks(self._csr.T.tocsr() if adjoint else self._csr, key[1])
         if len(source) == self.shape[not adjoint]:
             return self._blocks[key].multiply(source, target, scale)
-        images, results = source.reshape(-1, self.shape[not adjoint]), target.reshape(-1, self.shape[adjoint])
+        images, results = (
+            source.reshape(-1, self.shape[not adjoint]),
+            target.reshape(-1, self.shape[adjoint]),
+        )
         return all(self._blocks[key].multiply(*pair, scale) for pair in zip(images, results))
 
     def _reach(self, adjoint: bool, missing: Array, outputs: int) -> Array:
@@ -75,5 +80,7 @@ def _canonical(matrix: Any) -> Any:
     csr.sum_duplicates()
     csr.eliminate_zeros()
     if max(csr.nnz, *csr.shape) < 2**31:
-        csr.indices, csr.indptr = (part.astype(np.int32, copy=False) for part in (csr.indices, csr.indptr))
+        csr.indices, csr.indptr = (
+            part.astype(np.int32, copy=False) for part in (csr.indices, csr.indptr)
+        )
     return csr

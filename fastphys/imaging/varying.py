@@ -5,7 +5,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastphys._core.inputs import Array, Shape, as_choice, as_numbers, require_finite, require_memory
+from fastphys._core.inputs import (
+    Array,
+    Shape,
+    as_choice,
+    as_numbers,
+    require_finite,
+    require_memory,
+)
 from fastphys.imaging._geometry import (
     ON_SOURCE,
     ON_TARGET,
@@ -74,7 +81,10 @@ class VaryingPSF(TiledOperator):
         method: str = "auto",
     ) -> None:
         values, unit, real = as_psf(psfs, "psfs", 4, "(gy, gx, ky, kx)")
-        frame, self._boundary = as_frame(shape, 2), as_choice(boundary, "boundary", ("zero", "open"))
+        frame, self._boundary = (
+            as_frame(shape, 2),
+            as_choice(boundary, "boundary", ("zero", "open")),
+        )
         self._centres, taps = _as_centres(centers, values.shape[:2], frame), values.shape[2:]
         scene = scene_of(frame, taps, self._boundary)
         super().__init__(values.reshape(-1, 1, *taps), method, scene, frame, real, unit)
@@ -84,7 +94,9 @@ class VaryingPSF(TiledOperator):
         tented = []
         for size, taps, centres in zip(self.output_shape, self._psfs.shape[2:], self._centres):
             axis = convolution_axis(size, taps, self._boundary, adjoint)
-            tented.append(_tents(axis, centres + lead_of(taps) * (self._boundary == "open"), adjoint))
+            tented.append(
+                _tents(axis, centres + lead_of(taps) * (self._boundary == "open"), adjoint)
+            )
         (rows, used_y), (columns, used_x) = tented
         down, across, count = _colours(rows.spans), _colours(columns.spans), len(self._centres[1])
         layers = [
@@ -116,10 +128,15 @@ class DepthPSF(TiledOperator):
         super().__init__(values[:, None], method, (len(values), *frame), frame, real, unit)
 
     def _geometry(self, adjoint: bool) -> Geometry:
-        axes, depths = convolution(self.output_shape, self._psfs.shape[1:], "zero", adjoint).axes, len(self._psfs)
+        axes, depths = (
+            convolution(self.output_shape, self._psfs.shape[1:], "zero", adjoint).axes,
+            len(self._psfs),
+        )
         if adjoint:
             return Geometry(axes, tuple(Layer(d, target=d) for d in range(depths)), (1, depths))
-        return Geometry(axes, tuple(Layer(d, source=d, phase=d) for d in range(depths)), (depths, 1))
+        return Geometry(
+            axes, tuple(Layer(d, source=d, phase=d) for d in range(depths)), (depths, 1)
+        )
 
 
 class _BasisPSF(Operator):
@@ -156,7 +173,9 @@ class _BasisPSF(Operator):
         if adjoint:
             planes = self._sum._reach(True, missing, outputs * len(counts))
             return (planes.reshape(-1, *counts.shape) & counts).any(axis=1).ravel()
-        return self._sum._reach(False, (missing.reshape(-1, 1, self.shape[0]) & counts).ravel(), outputs)
+        return self._sum._reach(
+            False, (missing.reshape(-1, 1, self.shape[0]) & counts).ravel(), outputs
+        )
 
     def _matrix(self) -> Any:
         from scipy import sparse
