@@ -56,7 +56,7 @@ def defocused(transmission, defocus, wavelength, pixel_size, pupil=1):
 
 
 def defocused_cell():
-    """A real cell's phase, scaled to 3 rad; 7 simulated planes of 1e4 photons a pixel; the optics."""
+    """A real cell's phase at 3 rad; 7 simulated planes of 1e4 photons a pixel; the optics."""
     phase = data.cell() / np.ptp(data.cell()) * 3
     optics = {"defocus": [-30, -10, -3, 0, 3, 10, 30], "wavelength": 0.55, "pixel_size": 0.107}
     stack = np.random.default_rng(0).poisson(1e4 * defocused(np.exp(1j * phase), **optics))

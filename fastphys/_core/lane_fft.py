@@ -24,8 +24,8 @@ from fastphys._core.memory import Pointer, load, pointer, stack, store
 from fastphys._core.simd import Lanes, fma
 from fastphys._core.target import lanes
 
-#: Cycles that a stage takes for a complex vector, roughly, by radix.
-STAGE_CYCLES = {2: 2.2, 3: 2.8, 4: 2.8, 5: 3.8, 8: 4.4}
+#: Cycles that a stage takes both ways for a vector of real numbers, by radix: a fit to timings.
+STAGE_CYCLES = {2: 2.9, 3: 2.4, 4: 1.9, 5: 3.0, 8: 3.3}
 #: Numbers in a plan: the size, the count of stages, their radices, and the end of the twiddles.
 PLAN = 32
 Complex = tuple[Lanes, Lanes]
@@ -43,7 +43,7 @@ def radices(size: int) -> list[int]:
 
 @cache
 def sizes(most: int) -> tuple[Array, Array]:
-    """Every size up to `most`, and the cycles of its transform for each complex vector."""
+    """Every size up to `most`, and the `STAGE_CYCLES` of all its stages."""
     powers = [base ** np.arange(int(np.log(most) / np.log(base)) + 2.0) for base in (2, 3, 5)]
     every = np.sort(np.einsum("i,j,k->ijk", *powers), axis=None)
     every = every[every <= most].astype(np.intp)

@@ -107,32 +107,25 @@ def prefetch(typing: Any, source: Any, index: Any) -> Any:
 
 
 def _transposed(builder: Any, rows: list[Any], within: int) -> list[Any]:
-    """Shuffles that x86 and Arm have: whole 128-bit parts change places, then their insides."""
-    count = len(rows)
+    """By shuffles that x86 and Arm have: whole 128-bit parts of `within` lanes change places, and
+    then the parts' insides are interleaved.
+    """
+    count, gap = len(rows), len(rows) // 2
+    lanes = range(count)
 
-    def mix(gap: int, low: Any, high: Any) -> list[tuple[Any, Any]]:
-        orders = [
-            ir.Constant(ir.VectorType(ir.IntType(32), count), [pick(i) for i in range(count)])
-            for pick in (low, high)
-        ]
-        pairs = [(rows[i], rows[i + gap]) for i in range(count) if not i & gap]
-        return [tuple(builder.shuffle_vector(*pair, order) for order in orders) for pair in pairs]
+    def mix(first: Any, second: Any, order: list[int]) -> Any:
+        return builder.shuffle_vector(first, second, ir.VectorType(ir.IntType(32), count)(order))
 
-    gap = count // 2
     while gap >= within:
-        low, high = (
-            lambda i, g=gap, up=up: (i & ~g | up * g) + count * bool(i & g) for up in (0, 1)
-        )
-        firsts = (i for i in range(count) if not i & gap)
-        for i, pair in zip(firsts, mix(gap, low, high)):
-            rows[i], rows[i + gap] = pair
+        orders = [[(i & ~gap | up) + count * bool(i & gap) for i in lanes] for up in (0, gap)]
+        rows = [mix(rows[i & ~gap], rows[i | gap], orders[bool(i & gap)]) for i in lanes]
         gap //= 2
+    zips = [
+        [i - i % within + (i % within + up) // 2 + count * (i % 2) for i in lanes]
+        for up in (0, within)
+    ]
     for _ in range(within.bit_length() - 1):
-        low, high = (
-            lambda i, up=up: i - i % within + (i % within + up * within) // 2 + count * (i % 2)
-            for up in (0, 1)
-        )
-        rows = [row for pair in mix(within // 2, low, high) for row in pair]
+        rows = [mix(rows[i], rows[i + gap], order) for i in lanes if not i & gap for order in zips]
     return rows
 
 
@@ -150,8 +143,10 @@ def transpose(typing: Any, source: Any, step: Any, target: Any, pitch: Any, coun
             offset = builder.mul(stride, stride.type(row))
             return builder.bitcast(builder.gep(start, [offset], inbounds=True), kind)
 
-        rows = [builder.load(address(*values[:2], i), align=bits // 8) for i in range(size)]
+        rows = [
+            builder.load(address(values[0], values[1], i), align=bits // 8) for i in range(size)
+        ]
         for i, row in enumerate(_transposed(builder, rows, 128 // bits)):
-            builder.store(row, address(*values[2:4], i), align=bits // 8)
+            builder.store(row, address(values[2], values[3], i), align=bits // 8)
 
     return types.none(source, types.intp, target, types.intp, count), emit

@@ -14,7 +14,7 @@ from fastphys._core.memory import pointer
 from fastphys._core.threads import parallel
 from fastphys.gravity.particle_mesh import ParticleMesh
 from fastphys.gravity.solver import Wanted
-from fastphys.mesh._scatter import flat_view
+from fastphys.mesh._gradient import DIFFERENCE_FACTOR, differentiate
 
 
 class CellField(NamedTuple):
@@ -22,36 +22,6 @@ class CellField(NamedTuple):
 
     values: Array
     unit: float
-
-
-@parallel
-def _differentiate(start: int, stop: int, mesh: Any, first: int, scales: Array, out: Array) -> None:
-    """The four-point gradient at points from `first` on. Rows go on past their ends."""
-    memory, (x_step, y_step), (nx, ny, nz) = mesh
-    for line in range(start, stop):
-        i, j = divmod(line, out.shape[2])
-        x, y = i + first, j + first
-        for axis in range(3):
-            a = b = c = d = pointer(memory, x * x_step + y * y_step)
-            if axis == 2:
-                a, b, c, d = pointer(a, -2), pointer(a, -1), pointer(a, 1), pointer(a, 2)
-            else:
-                at, size, step = (x, nx, x_step) if axis == 0 else (y, ny, y_step)
-                a, b = (
-                    pointer(a, ((at - 2) % size - at) * step),
-                    pointer(b, ((at - 1) % size - at) * step),
-                )
-                c, d = (
-                    pointer(c, ((at + 1) % size - at) * step),
-                    pointer(d, ((at + 2) % size - at) * step),
-                )
-            result, near, far = pointer(out[axis, i, j], 0), 8 * scales[axis], scales[axis]
-            for k in range(min(2, out.shape[3])):
-                z = (k + first - 2) % nz + 2
-                result[k] = near * (c[z] - b[z]) - far * (d[z] - a[z])
-            for k in range(2, out.shape[3]):
-                z = k + first
-                result[k] = near * (c[z] - b[z]) - far * (d[z] - a[z])
 
 
 def _overlaps(cells: int, points: int, periodic: bool) -> Any:
@@ -134,10 +104,14 @@ class CellGravity:
             of_particles = solver._read(poisson, mass, sources, wanted, positions.dtype.type)
             unit, spacing = solver._potential_unit(poisson, mass), min(solver._cell)
             if wanted[0]:
-                values, unit = np.empty((3, *self._points), real), -unit / (12 * spacing)
-                mesh = *flat_view(poisson.values), poisson.values.shape
-                scales, lines = np.divide(spacing, solver._cell), math.prod(self._points[:2])
-                _differentiate(lines, 1e-9 * values.size, mesh, self._first, scales, values)
+                values, unit = (
+                    np.empty((3, *self._points), real),
+                    -unit / (DIFFERENCE_FACTOR * spacing),
+                )
+                differentiate(poisson.values, self._first, values, interleaved=False)
+                for part, side in zip(values, solver._cell):
+                    if side != spacing:
+                        part *= spacing / side
             else:
                 values = poisson.values[self._region][None].copy()
         values = _resampled(values, [matrix.T.tocsr() for matrix in self._weights])

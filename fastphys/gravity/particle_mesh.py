@@ -24,6 +24,7 @@ from fastphys._core.inputs import (
 from fastphys.gravity.solver import Solver, Wanted, overflow_error
 from fastphys.mesh._cloud import Cloud, survey_closed, survey_periodic
 from fastphys.mesh._gather import gather_gradients, gather_values, ready_to_gather
+from fastphys.mesh._gradient import gather_from_gradient_mesh, new_gradient_mesh
 from fastphys.mesh._grid import Grid
 from fastphys.mesh._scatter import ready_to_scatter, scatter
 from fastphys.mesh.poisson import Poisson
@@ -144,7 +145,13 @@ class ParticleMesh(Solver):
         potential = np.empty(count * wanted[1], real)
         if len(acceleration):
             scales = tuple(-scale / h for h in self._cell)
-            gather_gradients(targets, self._grid, poisson.values, scales, acceleration)
+            job = targets, self._grid, poisson.values, scales, acceleration
+            if count < math.prod(self._grid.shape) / 2:
+                gather_gradients(*job)
+            else:
+                if poisson.gradients is None:
+                    poisson.gradients = new_gradient_mesh(self._grid, poisson.values.dtype.type)
+                gather_from_gradient_mesh(*job, poisson.gradients)
         if len(potential):
             gather_values(targets, self._grid, poisson.values, scale, potential.reshape(-1, 1))
         return acceleration, potential

@@ -15,12 +15,12 @@ from fastphys._core.jit import jitable, kernel, subroutine
 from fastphys._core.memory import load, pointer, prefetch, stack, store
 from fastphys._core.pool import spread
 from fastphys._core.simd import fma, lane_sum, like
-from fastphys._core.threads import BATCH_SECONDS, thread_count, with_team
+from fastphys._core.threads import BATCH_SECONDS, parallel, thread_count, with_team
 
 _BLOCK_BYTES = 128
 _LEAST_FILL = 0.3
 _SECONDS_A_RUN, _SECONDS_AN_INDEX, _WORTH_THREADS = 3e-9, 1e-9, 1e-5
-_AHEAD = 48  # entries, whose pixels are asked for early
+_GROUP = 4  # CSR rows are padded to so many entries, which halves the mispredicted branches
 
 
 @kernel
@@ -55,6 +55,18 @@ def _gather_diagonals(
             starts[block + 1] = count
 
 
+@parallel
+def _pad_rows(
+    start: int, stop: int, matrix: Any, starts: Array, columns: Array, values: Array
+) -> None:
+    """Copy the rows that have room in `starts`. Their padding repeats the last column."""
+    for row in range(start, stop):
+        first, count = matrix[0][row], matrix[0][row + 1] - matrix[0][row]
+        for i in range(starts[row + 1] - starts[row]):
+            columns[starts[row] + i] = matrix[1][first + min(i, count - 1)]
+            values[starts[row] + i] = matrix[2][first + i] if i < count else 0
+
+
 @cache
 def _multiplier(real: Real) -> Callable[..., bool]:
     height = _BLOCK_BYTES // np.dtype(real).itemsize
@@ -78,14 +90,10 @@ def _multiplier(real: Real) -> Callable[..., bool]:
     def sparse_row(row: int, rest: Any, x: Any) -> float:
         starts, columns, values = pointer(rest[0], 0), pointer(rest[1], 0), pointer(rest[2], 0)
         even = odd = real(0)
-        start, stop = np.intp(starts[row]), np.intp(starts[row + 1])
-        for entry in range(start, stop - 1, 2):
-            prefetch(x, columns[entry + _AHEAD])
-            prefetch(x, columns[entry + _AHEAD + 1])
-            even = fma(values[entry], x[columns[entry]], even)
-            odd = fma(values[entry + 1], x[columns[entry + 1]], odd)
-        if (stop - start) & 1:
-            even = fma(values[stop - 1], x[columns[stop - 1]], even)
+        for first in range(starts[row], starts[row + 1], _GROUP):
+            for entry in range(0, _GROUP, 2):
+                even = fma(values[first + entry], x[columns[first + entry]], even)
+                odd = fma(values[first + entry + 1], x[columns[first + entry + 1]], odd)
         return even + odd
 
     @subroutine
@@ -137,8 +145,9 @@ class Blocks:
             if not fills:
                 np.cumsum(starts, out=starts)
         lengths, is_left = np.diff(matrix.indptr), (np.diff(starts) == 0).repeat(height)[:rows]
-        kept, row_starts = is_left.repeat(lengths), np.r_[0, (lengths * is_left).cumsum()]
-        rest = np.pad(matrix.indices[kept], (0, _AHEAD)), matrix.data[kept].astype(real)
+        row_starts = np.r_[0, (-(-lengths // _GROUP) * _GROUP * is_left).cumsum()]
+        rest = np.zeros(row_starts[-1], matrix.indices.dtype), np.zeros(row_starts[-1], real)
+        _pad_rows(rows, _SECONDS_AN_INDEX * len(rest[0]), arrays, row_starts, *rest)
         self._arrays = starts, *blocks, row_starts, *rest
         left = row_starts[np.minimum(np.arange(count + 1) * height, rows)]
         self._times = (

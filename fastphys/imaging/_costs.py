@@ -16,8 +16,8 @@ _WORTH_THREADS = 5e4
 _A_TAP = {"direct": 0.56, "sparse": 0.95}  # for a vector of outputs
 _COPY = 3.0  # for a vector of a window or of outputs
 _A_LINE = 40.0  # of a window
-_STRIPS = 8.0  # transposes and the product, for a vector of a tile
-_A_BARRIER = 4e3
+_AN_FFT = 29.0  # copies, transposes and the product, for a vector of a tile
+_A_BARRIER, _A_LAUNCH = 4e3, 3e4
 _NEAR_CACHE, _FAR_CACHE = 2**18, 2**23  # bytes of a tile
 
 
@@ -46,7 +46,7 @@ def outputs_a_tile(size: Array, axis: Axis, width: int) -> Array:
 
 def _in_threads(work: Array, jobs: Array, threads: int) -> Array:
     """The time of `work` that comes in so many equal `jobs`."""
-    shared = work * np.ceil(jobs / threads) / jobs + _A_BARRIER
+    shared = work * np.ceil(jobs / threads) / jobs + _A_LAUNCH
     return np.where(work > _WORTH_THREADS, np.minimum(shared, work), work)
 
 
@@ -82,20 +82,20 @@ def _fft(geometry: Geometry, real: Real, images: int, threads: int, is_fresh: bo
         numbers * np.dtype(real).itemsize,
         len({layer.kernel for layer in geometry.layers}),
     )
-    misses = 4 * np.clip(np.log2(room / _NEAR_CACHE), 0, 2) + 8 * (room > _FAR_CACHE)
-    misses = misses + 2 * np.clip(np.log2(np.maximum(2 * sizes[1], sizes[2]) / 512), 0, 2)
-    each = (
-        numbers / width * (1.4 * sum(cycles) + _STRIPS + 2 * _COPY + misses)
-        + _A_LINE * sizes[0] * sizes[1]
+    # The constants are a fit to 250 timed shapes of tile.
+    misses = 1.2 * np.clip(np.log2(room / _NEAR_CACHE), 0, 2) + 1.5 * np.clip(
+        np.log2(room / 2**21), 0, 3
     )
+    misses = misses + sum(cost * np.log2(n / 256).clip(0) for cost, n in zip((3.2, 2.3), sizes[1:]))
+    each = numbers / width * (sum(cycles) + _AN_FFT + misses + 10 * (sizes[0] > 1))
     work, phases = each * (tiles + is_fresh * kernels / 2), geometry.layers[-1].phase + 1
     apart = phases * _in_threads(work / phases, tiles / phases, threads)
-    together = work * 1.25 / threads + 7 * _A_BARRIER * tiles
+    together = work * 1.25 / threads + 7 * _A_BARRIER * tiles + _A_LAUNCH
     # Tiles of their own would cost each thread too much memory.
     apart = np.where((room > _FAR_CACHE) & (threads > 1), np.inf, apart)
     best = np.unravel_index(np.minimum(apart, together).argmin(), apart.shape)
     size = tuple(int(option[0][i]) for option, i in zip(options, best))
-    time, is_together = min(apart[best], together[best]), together[best] < apart[best]
+    time, is_together = float(min(apart[best], together[best])), together[best] < apart[best]
     return Choice(time, "fft", size, threads if time < work[best] else 1, bool(is_together))
 
 

@@ -12,7 +12,8 @@ from fastphys.imaging._geometry import Geometry
 from fastphys.imaging._plans import plan_for
 
 _PLANS_KEPT = 4
-_ORDINARY = 2.0**-40, 2.0**40  # scales that can't overflow a result whose squares were finite
+#: The range of scales that can't overflow a result whose source's squares were finite.
+ORDINARY = 2.0**-40, 2.0**40
 #: ``reach(missing, outputs)``: which of so many outputs depend on a missing pixel.
 Reach = Callable[[Array, int], Array]
 #: ``run(source, target, scale)``, on flat arrays; False if it met a pixel that it can't take.
@@ -24,10 +25,8 @@ def power_of_two(value: float) -> float:
     return math.ldexp(1.0, min(max(math.frexp(value)[1] - 1, -1000), 1000)) if value else 1.0
 
 
-def run_safely(run: Runner, reach: Reach, source: Array, target: Array, scale: float) -> None:
-    """Run on any source, also one that has missing pixels or huge ones."""
-    if not len(source) or (_ORDINARY[0] < scale < _ORDINARY[1] and run(source, target, scale)):
-        return
+def run_with_care(run: Runner, reach: Reach, source: Array, target: Array, scale: float) -> None:
+    """For a source with missing or huge pixels, or a scale that is not `ORDINARY`."""
     missing = ~np.isfinite(source)
     known = np.where(missing, 0, source)
     unit = power_of_two(float(max(known.max(), -known.min())))
@@ -89,7 +88,7 @@ class Filter:
         if geometry.weighting:
             geometry = Geometry(axes, geometry.layers, geometry.planes, geometry.weighting)
         real = np.float32 if self._taps * len(self.kernels) < 10**4 else np.float64
-        counts = np.empty(outputs, real)
+        counts: Array = np.empty(outputs, real)
         Filter(geometry, 1.0 * (self.kernels != 0), "auto", True).run(
             missing.astype(real), counts, 1.0
         )

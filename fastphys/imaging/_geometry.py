@@ -118,11 +118,11 @@ def to_csr(geometry: Geometry, kernels: Array) -> Any:
         for layer in geometry.layers
     ]
     pixels = sum(math.prod(span.length for span in box) for box in boxes)
-    require_memory(80 * pixels * np.count_nonzero(kernels.any(axis=0)), "the matrix")
+    require_memory(80 * pixels * int(np.count_nonzero(kernels.any(axis=0))), "the matrix")
     for layer, box in zip(geometry.layers, boxes):
         taps = np.nonzero(kernels[layer.kernel])
-        rows, columns, values = layer.target, layer.source, kernels[layer.kernel][taps]
-        values = values.reshape(-1, 1, 1, 1)
+        rows, columns = np.array(layer.target), np.array(layer.source)
+        values = kernels[layer.kernel][taps].reshape(-1, 1, 1, 1)
         spans = 0, layer.span_y, layer.span_x
         for number, (axis, span, tap, which) in enumerate(zip(axes, box, taps, spans)):
             outputs = np.arange(span.start, span.start + span.length).reshape(

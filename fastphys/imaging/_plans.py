@@ -102,7 +102,7 @@ class Plan:
         self._lay(size, 1, 2 * width * size[2])
         self._points = size[0], size[1] // 2 if axes[1].taps > 1 else 1, size[2]
         plans, twiddles = zip(*(lane_fft.plan(n, self.real) for n in self._points))
-        steps = [outputs_a_tile(np.array(n), *pair) for n, *pair in zip(size, axes, (1, 1, width))]
+        steps = list(map(outputs_a_tile, np.array(size), axes, (1, 1, width)))
         return steps, list(plans), list(twiddles)
 
     def prepare(self, kernels: Array) -> tuple[Array, Array]:

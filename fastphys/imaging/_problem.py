@@ -28,10 +28,9 @@ _ARRAYS = 8  # of each size, at most, that a solver keeps
 
 def restored(values: Array, unit: float, dtype: DTypeLike) -> Array:
     """An estimate, back in the user's units."""
+    working = values.dtype if 2.0**-100 < unit < 2.0**100 else np.float64
     with np.errstate(over="ignore"):
-        result = np.multiply(
-            values, unit, out=np.empty(values.shape, dtype), dtype=np.float64, casting="same_kind"
-        )
+        result = np.multiply(values, unit, dtype=working).astype(dtype, copy=False)
     if not np.isfinite(result).all():
         raise ValueError(
             f"the result overflows {result.dtype}; expected other units, or a wider dtype"
@@ -85,7 +84,8 @@ class Problem:
     def _open(self, psf: Any, shape: Shape) -> Operator:
         if hasattr(psf, "tocsr") or hasattr(psf, "matvec"):
             raise TypeError(
-                f"op is a {type(psf).__name__}; expected a PSF array or an imaging operator, such as SparsePSF"
+                f"op is a {type(psf).__name__}; expected a PSF array or an imaging operator, "
+                "such as SparsePSF"
             )
         if not 1 <= len(shape) <= 3 or not math.prod(shape):
             raise ValueError(f"observed has shape {shape}; expected 1 to 3 axes")

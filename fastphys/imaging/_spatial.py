@@ -24,7 +24,7 @@ def _direct_sums(real: Real) -> Callable[..., None]:
     def adder(first: int, last: int) -> Callable[..., None]:
         @jitable
         def add(sums: Pointer, line: Pointer, taps: Pointer, columns: int) -> None:
-            """One line of the window, to rows `first` to `last`; `taps` is row 0's of the kernel."""
+            """A line of the window, to rows `first` to `last`. `taps` is for row 0."""
             for x in range(columns):
                 for row in range(first, last + 1):
                     for v in range(vectors):

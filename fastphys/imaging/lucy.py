@@ -8,13 +8,28 @@ from numpy.typing import ArrayLike
 
 from fastphys._core.inputs import Array, as_flag, require_non_negative
 from fastphys._core.memory import store
-from fastphys._core.simd import fma, maximum, select
+from fastphys._core.simd import fma, like, maximum, select
 from fastphys.imaging._elementwise import at, elementwise, level_at
 from fastphys.imaging._problem import Callback, Problem, as_map
 
 _MISSING = -1  # in the data
 _MOST_FALL = 0.9  # of a pixel's value, in an accelerated step
 _REFRESH = 16  # steps after which the model, which they update, is blurred anew
+
+
+@elementwise
+def _choose_pixels(i: int, data: Array, lit: Array, least: float) -> Any:
+    """Mark those with too little light as missing, and turn `lit` into ones for the others."""
+    light, counts = at(lit, i), maximum(at(data, i), 0)
+    store(data, i, select(light > least, counts, _MISSING))
+    store(lit, i, select(light > least, like(light, 1), 0))
+    return select(light > least, counts, 0), select(light > least, light, 0)
+
+
+@elementwise
+def _invert(i: int, seen: Array, damping: float) -> Any:
+    store(seen, i, 1 / (maximum(at(seen, i), 0) + damping))
+    return 0.0, 0.0
 
 
 @elementwise
@@ -74,19 +89,14 @@ class _Lucy:
         lit = problem.blur(problem.scene(1), self._model)
         if not lit.max() > 0:
             raise ValueError("op turns a flat scene dark; expected a PSF with a positive total")
-        is_used = lit > 30 * rounding * lit.max()
         if problem.known is not None:
-            is_used[: problem.known.size] &= problem.known.ravel()
-        np.maximum(self._data, 0, out=self._data)
-        self._data *= is_used
-        seen = problem.back(is_used.astype(problem.real), problem.scene())
-        flux, exposure = (float(part.sum(dtype=np.float64)) for part in (self._data, seen))
-        self._data[~is_used] = _MISSING
+            lit[: problem.known.size] *= problem.known.ravel()
+        flux, exposure = _choose_pixels(self._data, lit, 30 * rounding * float(lit.max()))
+        seen = problem.back(lit, problem.scene())
         # Where the frame sees almost nothing of the scene, rounding would rule the correction.
         self._damping, self._least = 30 * rounding * float(seen.max()) or 1.0, rounding / 100
-        np.maximum(seen, 0, out=seen)
-        seen += self._damping
-        self._per_seen = np.reciprocal(seen, out=seen)
+        self._per_seen = seen
+        _invert(seen, self._damping)
         if initial is None:
             self._x = problem.scene(flux / exposure if exposure > 0 else 0)
         else:

@@ -19,7 +19,7 @@ from fastphys._core.inputs import (
     require_finite,
     require_memory,
 )
-from fastphys.imaging._filter import power_of_two, run_safely
+from fastphys.imaging._filter import ORDINARY, power_of_two, run_with_care
 
 
 def as_image(value: Any, name: str) -> Array:
@@ -91,8 +91,11 @@ class Operator(LinearOperator):
         shape = image.shape[: -len(given)] + made
         require_memory(math.prod(shape) * image.itemsize, "the result")
         result = np.empty(shape, image.dtype)
-        run, reach = partial(self._run, adjoint), partial(self._reach, adjoint)
-        run_safely(run, reach, image.ravel(), result.ravel(), self._unit)
+        source, target, unit = image.ravel(), result.ravel(), self._unit
+        is_ordinary = ORDINARY[0] < unit < ORDINARY[1]
+        if len(source) and not (is_ordinary and self._run(adjoint, source, target, unit)):
+            run, reach = partial(self._run, adjoint), partial(self._reach, adjoint)
+            run_with_care(run, reach, source, target, unit)
         return result
 
     def apply(self, image: ArrayLike) -> Array:

@@ -53,7 +53,7 @@ def widefield_psf(
     turn = radii.max() * widest + np.abs(z).max() * widest * math.sin(widest)  # of the phase
     if not turn < 2 * _MOST_ANGLES:
         raise ValueError(
-            f"spacing is {spacing} and wavelength {wavelength}, so the PSF is {turn / math.pi:.3g} "
+            f"spacing is {steps} and wavelength {wavelength}, so the PSF is {turn / math.pi:.3g} "
             f"waves across; expected one unit for both, and under {2 * _MOST_ANGLES / math.pi:.0f}"
         )
     nodes, weights = special.roots_legendre(int(turn / 2) + 32)

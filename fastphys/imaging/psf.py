@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastphys._core.inputs import Array, Real, Shape, as_choice, as_shape, require_memory
-from fastphys.imaging._filter import Filter, run_safely
+from fastphys._core.inputs import Array, Shape, as_choice, as_shape, require_memory
+from fastphys.imaging._filter import ORDINARY, Filter, run_with_care
 from fastphys.imaging._geometry import (
     BOUNDARIES,
     Geometry,
@@ -159,7 +159,9 @@ def convolve(
 
     def blur(source: Array, scale: float) -> Array:
         result = np.empty_like(source)
-        run_safely(engine.run, engine.reach, source.ravel(), result.ravel(), scale)
+        job = source.ravel(), result.ravel(), scale
+        if not (ORDINARY[0] < scale < ORDINARY[1] and engine.run(*job)):
+            run_with_care(engine.run, engine.reach, *job)
         return result
 
     if interpolates == "propagate" or not (missing := ~np.isfinite(pixels)).any():

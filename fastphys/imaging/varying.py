@@ -161,8 +161,8 @@ class _BasisPSF(Operator):
             if not adjoint:
                 with np.errstate(invalid="ignore", over="ignore"):
                     np.multiply(maps, image, out=planes)
-            ends = (image, planes.ravel()) if adjoint else (planes.ravel(), result)
-            if not self._sum._run(adjoint, *ends, scale):
+            given, made = (image, planes.ravel()) if adjoint else (planes.ravel(), result)
+            if not self._sum._run(adjoint, given, made, scale):
                 return False
             if adjoint:
                 np.einsum("kp,kp->p", maps, planes, out=result)

@@ -39,7 +39,7 @@ _CACHE_BYTES = 2**21
 
 
 @jitable
-def _emit(output: Any, origin: Array, index: int, values: Any) -> None:
+def emit(output: Any, origin: Array, index: int, values: Any) -> None:
     results, first, step, scales = output
     target = pointer(results, first + step * original_index(origin, index))
     for axis in range(len(values)):
@@ -87,7 +87,7 @@ def _value_kernel(ndim: int, order: int, real: Real) -> Callable[..., None]:
                         values = load_run(row, cells[2 * ROW + i], nz)
                         sheet = fma(values, along_y[b * ROW + i], sheet)
                     total = fma(sheet, along_x[a * ROW + i], total)
-                _emit(output, origin, block * BLOCK + i, (lane_sum(total * along_z),))
+                emit(output, origin, block * BLOCK + i, (lane_sum(total * along_z),))
 
     return parallel(gather_values)
 
@@ -156,7 +156,7 @@ def _gradient_kernel(order: int, real: Real) -> Callable[..., None]:
                             xs[0][a * ROW + i] + ys[0][(points - 1) * ROW + i] + 2 * strides[1],
                         )
                 values = gradient(mesh, i, fractions[2 * ROW + i], xs, ys)
-                _emit(output, origin, block * BLOCK + i, values)
+                emit(output, origin, block * BLOCK + i, values)
 
     return parallel(gather_gradients)
 
@@ -166,7 +166,7 @@ def ready_to_gather(cloud: Cloud, grid: Grid) -> Cloud:
     return in_local_order(cloud, grid, _CACHE_BYTES)
 
 
-def _gather(run: Callable[..., None], cloud: Cloud, grid: Grid, source: Any, output: Any) -> None:
+def gather(run: Callable[..., None], cloud: Cloud, grid: Grid, source: Any, output: Any) -> None:
     seconds = 5e-9 * grid.order * len(cloud.positions)
     run(len(cloud.survey), seconds, (cloud.positions, cloud.origin), source, output)
 
@@ -176,7 +176,7 @@ def gather_values(
 ) -> None:
     """Write `scale` times the mesh's value at each particle into a column of `out`, (N, C)."""
     run = _value_kernel(len(grid.shape), grid.order, real_of(mesh))
-    _gather(
+    gather(
         run, cloud, grid, (*flat_view(mesh), grid.frame()), (out, component, out.shape[1], (scale,))
     )
 
@@ -190,4 +190,4 @@ def gather_gradients(
     """
     run = _gradient_kernel(grid.order, real_of(mesh))
     scales = tuple(scale / SLOPE_FACTOR for scale in scales)
-    _gather(run, cloud, grid, (*flat_view(mesh), grid.frame(GRADIENT_REACH)), (out, 0, 3, scales))
+    gather(run, cloud, grid, (*flat_view(mesh), grid.frame(GRADIENT_REACH)), (out, 0, 3, scales))

@@ -80,6 +80,8 @@ class Poisson:
         self._mesh = fft.Mesh(full, real, filled=shape, spare=SLOPE_LANES)
         self._rows, self._row_length, self._periodic = shape[1], full[2], periodic
         self.values = self._mesh.values[:, :, : shape[2]]
+        #: Room for a mesh of gradients, which its user may keep here.
+        self.gradients: Array | None = None
         if periodic:
             k2 = [(2 * np.pi * np.fft.fftfreq(n, h)) ** 2 for n, h in zip(shape, cell)]
             self._green = [table.astype(real) for table in (k2[0].repeat(2), k2[1], k2[2])]

@@ -17,6 +17,11 @@ CHECK = """
     assert np.allclose(mesh, references.deposit(single, 1, (9, 9, 9), 1, "tsc"), atol=1e-5)
     forces = fp.gravity.ParticleMesh(9, box=1, scheme="tsc").acceleration(single, 1)
     assert np.abs(forces.sum(0)).max() < 1e-6 * np.abs(forces).sum()
+    import scipy.ndimage
+    image, psf = rng.random((70, 90)), rng.random((9, 11))
+    for real, method in (np.float32, "fft"), (np.float64, "fft"), (np.float32, "direct"):
+        blurred = fp.imaging.convolve(image.astype(real), psf, boundary="wrap", method=method)
+        assert np.allclose(blurred, scipy.ndimage.convolve(image, psf, mode="wrap"))
     print(fp._core.target.VECTOR_BITS)
 """
 

@@ -117,3 +117,14 @@ def test_a_used_solver_copies_without_its_mesh(rng):
     assert_array_equal(copy.deepcopy(solver).acceleration(x, 1), first)
     solver.acceleration(x[::-1] / 2, 5)
     assert_array_equal(solver.acceleration(x, 1), first)
+
+
+@pytest.mark.parametrize("scheme", ["ngp", "cic", "tsc", "pcs"])
+@pytest.mark.parametrize(("shape", "periodic"), [((9, 1, 14), True), (2, True), ((3, 5, 4), False)])
+def test_many_probes_feel_what_a_few_do(scheme, shape, periodic, rng):
+    """They are read from a mesh of gradients."""
+    solver = ParticleMesh(shape, box=(1, 2, 3), periodic=periodic, scheme=scheme)
+    sources, probes = rng.random((20, 3)) * (1, 2, 3), rng.random((2000, 3)) * (1, 2, 3)
+    few = [solver.acceleration(sources, 1, at=part) for part in np.split(probes[:90], 30)]
+    many = solver.acceleration(sources, 1, at=probes)[:90]
+    assert np.abs(many - np.concatenate(few)).max() < 1e-11

@@ -31,7 +31,7 @@ def reference(image, psf, boundary="zero"):
 
 
 def check(op, expected_of, rng):
-    """Values in both dtypes and in batches, the adjoint, the matrix, and a missing pixel's reach."""
+    """Values in both dtypes and in batches, the adjoint, the matrix, and a NaN's reach."""
     x, y = rng.normal(size=op.input_shape), rng.normal(size=op.output_shape)
     expected = expected_of(x)
     for real, bound in BOUNDS.items():
