@@ -13,7 +13,8 @@ from fastphys.imaging._problem import filled, restored
 from fastphys.imaging.operator import as_image, as_psf
 from fastphys.imaging.psf import PSF
 
-_TOLERANCE, _MOST_ITERATIONS = 1e-5, 300
+_TOLERANCE, _MOST_ITERATIONS = 1e-4, 300
+_LEAST_BALANCE = 1e-5  # that is chosen: no real frame obeys its boundary better, noise or none
 _ROBUSTNESS = 0.3  # at 1, cross-validation now and then smooths far too little (Lukas 2006)
 
 
@@ -62,7 +63,7 @@ class _Waves:
         copies = np.broadcast_to(self.copies, ratios.shape).ravel()
         power = np.bincount(bins, copies * np.abs(self.forward(image)).ravel() ** 2)
         modes = np.bincount(bins, copies)
-        balances = self.gain.max() * np.geomspace(1e-9, 1e6, 301)
+        balances = self.gain.max() * np.geomspace(_LEAST_BALANCE, 1e6, 221)
         kept = 1 / (
             1 + balances[:, None] / (ratios.min() * 10 ** ((np.arange(len(modes)) + 0.5) / 20))
         )

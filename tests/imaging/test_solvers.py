@@ -173,6 +173,12 @@ def test_wiener_chooses_nearly_the_best_balance(boundary, noise, rng):
     assert errors[0] < 1.4 * min(errors[1:])
 
 
+def test_wiener_does_not_blow_up_the_edges_of_a_crop_without_noise():
+    psf, frame = gaussian(15, 2), np.s_[40:200, 50:220]
+    seen, truth = convolve(CAMERA, psf)[frame], CAMERA[frame]
+    assert rms(wiener(seen, psf) - truth) < 0.85 * rms(seen - truth)
+
+
 def test_beads_are_found_in_depth_from_one_image():
     volume, op, seen = scenes.beads()
     found = richardson_lucy(seen, op, iterations=150, accelerate=True, background=1)
