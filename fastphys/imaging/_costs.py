@@ -82,8 +82,8 @@ def _fft(geometry: Geometry, real: Real, images: int, threads: int, is_fresh: bo
         numbers * np.dtype(real).itemsize,
         len({layer.kernel for layer in geometry.layers}),
     )
-    # The constants are a fit to 250 timed shapes of tile.
-    misses = 1.2 * np.clip(np.log2(room / _NEAR_CACHE), 0, 2) + 1.5 * np.clip(
+    # The constants are tuned to timings of many shapes of tile.
+    misses = 4.0 * np.clip(np.log2(room / _NEAR_CACHE), 0, 2) + 1.5 * np.clip(
         np.log2(room / 2**21), 0, 3
     )
     misses = misses + sum(cost * np.log2(n / 256).clip(0) for cost, n in zip((3.2, 2.3), sizes[1:]))
