@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fastphys._core.inputs import Array, Real
 from fastphys._core.threads import thread_count
@@ -25,20 +26,25 @@ def power_of_two(value: float) -> float:
     return math.ldexp(1.0, min(max(math.frexp(value)[1] - 1, -1000), 1000)) if value else 1.0
 
 
+def restored(values: Array, unit: float, dtype: DTypeLike) -> Array:
+    """Values, back in the user's units."""
+    working = values.dtype if 2.0**-100 < unit < 2.0**100 else np.float64
+    with np.errstate(over="ignore"):
+        result = np.multiply(values, unit, dtype=working).astype(dtype, copy=False)
+    if not np.isfinite(result).all():
+        raise ValueError(
+            f"the result overflows {result.dtype}; expected other units, or a wider dtype"
+        )
+    return result
+
+
 def run_with_care(run: Runner, reach: Reach, source: Array, target: Array, scale: float) -> None:
     """For a source with missing or huge pixels, or a scale that is not `ORDINARY`."""
     missing = ~np.isfinite(source)
     known = np.where(missing, 0, source)
     unit = power_of_two(float(max(known.max(), -known.min())))
-    run(np.multiply(known, 1 / unit, out=known, dtype=np.float64, casting="same_kind"), target, 1.0)
-    with np.errstate(over="ignore"):
-        np.multiply(
-            target, np.float64(scale) * unit, out=target, dtype=np.float64, casting="same_kind"
-        )
-    if not np.isfinite(target).all():
-        raise ValueError(
-            f"the result overflows {target.dtype}; expected other units, or a wider dtype"
-        )
+    run(restored(known, 1 / unit, known.dtype), target, 1.0)
+    target[:] = restored(target, scale * unit, target.dtype)
     if missing.any():
         target[reach(missing, len(target))] = np.nan
 

@@ -167,15 +167,6 @@ def _capture_plan(shape: Any, along_y: bool, real: Real, choice: Choice) -> Plan
 
 
 @lru_cache(maxsize=32)
-def plan_for(
-    geometry: Geometry,
-    real: Real,
-    images: int,
-    threads: int,
-    method: str,
-    taps: int,
-    is_fresh: bool,
-) -> Plan:
-    return Plan(
-        geometry, real, images, choose(geometry, real, images, threads, method, taps, is_fresh)
-    )
+def plan_for(geometry: Geometry, real: Real, images: int, *terms: Any) -> Plan:
+    """The plan that `choose` picks on these terms."""
+    return Plan(geometry, real, images, choose(geometry, real, images, *terms))

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from fastphys._core.inputs import (
     Array,
@@ -17,25 +16,13 @@ from fastphys._core.inputs import (
 )
 from fastphys._core.progress import progress_bar
 from fastphys.imaging._elementwise import LANES, padded_size
-from fastphys.imaging._filter import power_of_two
+from fastphys.imaging._filter import power_of_two, restored
 from fastphys.imaging._geometry import lead_of
 from fastphys.imaging.operator import Operator, as_image
 from fastphys.imaging.psf import PSF
 
 Callback = Callable[[Array], Any]
 _ARRAYS = 8  # of each size, at most, that a solver keeps
-
-
-def restored(values: Array, unit: float, dtype: DTypeLike) -> Array:
-    """An estimate, back in the user's units."""
-    working = values.dtype if 2.0**-100 < unit < 2.0**100 else np.float64
-    with np.errstate(over="ignore"):
-        result = np.multiply(values, unit, dtype=working).astype(dtype, copy=False)
-    if not np.isfinite(result).all():
-        raise ValueError(
-            f"the result overflows {result.dtype}; expected other units, or a wider dtype"
-        )
-    return result
 
 
 def filled(image: Array) -> Array:
