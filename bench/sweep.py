@@ -7,10 +7,11 @@ import numpy as np
 
 import fastphys as fp
 from bench import jobs
+from fastphys._core.copies import copy_into
 from fastphys._core.memory import load, store
 from fastphys._core.simd import fma
 from fastphys._core.target import CORES, lanes
-from fastphys._core.threads import copy_into, parallel
+from fastphys._core.threads import parallel
 
 _SCALES = 1, 3.2, 10
 _WIDTH, _ROUNDS = lanes(np.float32), 2**22

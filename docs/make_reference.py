@@ -31,13 +31,7 @@ _WIDTH = 100
 
 
 def public(module: ModuleType) -> dict[str, Any]:
-    """What `__all__` lists, or else the documented functions that the module defines."""
-    names = getattr(module, "__all__", None) or [
-        name
-        for name, function in inspect.getmembers(module, inspect.isfunction)
-        if function.__module__ == module.__name__ and function.__doc__ and name[0] != "_"
-    ]
-    found = {name: getattr(module, name) for name in sorted(names, key=str.lower)}
+    found = {name: getattr(module, name) for name in sorted(module.__all__, key=str.lower)}
     return {name: value for name, value in found.items() if not inspect.ismodule(value)}
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from fastphys import plot
-from fastphys._core.inputs import Array
+from fastphys._core.arrays import Array
 from fastphys.cosmology import Cosmology, simulation
 from fastphys.cosmology.tables import power_function
 from fastphys.mesh import Spectrum, deposit, power_spectrum

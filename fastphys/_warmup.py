@@ -13,7 +13,7 @@ import numpy as np
 
 import fastphys as fp
 from fastphys._core import cache
-from fastphys._core.inputs import Array
+from fastphys._core.arrays import Array
 
 DTYPES = "float32", "float64"
 _CROWD = 40_000  # particles, which are enough to be sorted

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastphys._core.arrays import Array
 from fastphys._core.device import to_host
-from fastphys._core.inputs import Array, as_axis, as_choice, as_count, as_per_axis, as_sides
+from fastphys._core.inputs import as_axis, as_choice, as_count, as_per_axis, as_sides, require_kind
 from fastphys._core.ranks import ALONE, Ranks
 from fastphys._core.slabs import Slabs, Window
 from fastphys.cosmology import temperature
@@ -14,6 +15,8 @@ from fastphys.hydro import Gas
 from fastphys.mesh import Spectrum, deposit
 from fastphys.simulation import Particles
 from fastphys.simulation.particles import require_particles
+
+__all__ = ["gas_slice", "power_spectrum", "projected_density"]
 
 _SAMPLE = 2**17  # of particles, that sets the frame of a picture
 _GAS_FIELDS = {
@@ -124,8 +127,7 @@ def gas_slice(
     The layer is number `index` along `axis`, by default the middle one. 2-D gas is shown whole, and
     1-D gas as a line.
     """
-    if not isinstance(gas, Gas):
-        raise TypeError(f"gas is a {type(gas).__name__}; expected a Gas")
+    require_kind(gas, "gas", Gas, "a Gas")
     name, gas = as_choice(field, "field", _GAS_FIELDS), gas.to("cpu")
     values, sides, names = _GAS_FIELDS[name](gas), list(gas.box), list("xyz")
     if values.ndim == 1:
@@ -145,8 +147,7 @@ def gas_slice(
 
 def power_spectrum(spectrum: Spectrum, *, ax: Any = None, **style: Any) -> Any:
     """P(k) with Gaussian errors, on logarithmic axes. `style` goes to matplotlib's ``errorbar``."""
-    if not isinstance(spectrum, Spectrum):
-        raise TypeError(f"spectrum is a {type(spectrum).__name__}; expected one from fastphys.mesh")
+    require_kind(spectrum, "spectrum", Spectrum, "one from fastphys.mesh")
     k, power, modes = map(to_host, (spectrum.k, spectrum.power, spectrum.modes))
     ax, shown = _axes(ax), power > 0
     errors = (power[shown] + getattr(spectrum, "shot_noise", 0.0)) * np.sqrt(2 / modes[shown])

@@ -11,12 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from fastphys._core.inputs import Array, Shape
+from fastphys._core.arrays import Array, Shape
+from fastphys._core.inputs import require_kind
 from fastphys._core.threads import thread_count, threads
 from fastphys.nn import _passes
 from fastphys.nn._choices import WINOGRAD, choose_engine
 from fastphys.nn._geometry import Problem
 from fastphys.nn._options import check_options, convolution, transposed_convolution
+
+__all__ = ["accelerate"]
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -221,8 +224,7 @@ def accelerate(model: Model) -> Model:
     Parameters, `state_dict` and results stay as they were. Each call that fastphys can't speed up,
     such as one on a GPU, under autocast or in `torch.compile`, goes to PyTorch's own kernel.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
+    require_kind(model, "model", nn.Module, "a torch.nn.Module")
     inner = [kind._conv_forward for kind in _PLAIN]
     for layer in model.modules():
         if type(layer) in _TRANSPOSED:

@@ -155,7 +155,7 @@ BAD_CALLS = {
     r"velocities has shape \(\)": lambda: fp.Particles(X, 1, 1),
     "shape is a cube": lambda: deposit(X[:, :2], shape=4, box=1),
     "`apply` takes an image": lambda: fp.imaging.PSF(X, X.shape) @ X,
-    "particles is a NoneType": lambda: fp.Simulation(),
+    "particles is None": lambda: fp.Simulation(),
     "integrator is 'euler'": lambda: fp.Simulation(fp.Particles(X, X, 1), integrator="euler"),
     "at most one": lambda: fp.Simulation(fp.Particles(X, X, 1)).run(1, dt=1, steps=1),
     "dt is 0": lambda: fp.Simulation(fp.Particles(X, X, 1)).run(1, dt=0),

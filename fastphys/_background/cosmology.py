@@ -10,14 +10,8 @@ from numpy.typing import ArrayLike
 
 from fastphys._background.transfer import eisenstein_hu
 from fastphys._background.units import H0
-from fastphys._core.inputs import (
-    Array,
-    as_number,
-    as_numbers,
-    real_of,
-    refusing_overflow,
-    require_non_negative,
-)
+from fastphys._core.arrays import Array, real_of
+from fastphys._core.inputs import as_number, as_numbers, refusing_overflow, require_non_negative
 
 _EARLIEST, LATEST = 1e-6, 100.0  # scale factors between which growth is integrated
 

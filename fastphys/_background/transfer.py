@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from fastphys._core.inputs import Array
+from fastphys._core.arrays import Array
 
 _THETA = 2.7255 / 2.7  # the CMB's temperature
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from fastphys import plot
 from fastphys._campaign.config import Table
-from fastphys._core.inputs import Array, as_count, as_flag, as_number
+from fastphys._core.arrays import Array
+from fastphys._core.inputs import as_count, as_flag, as_number
 from fastphys._core.slabs import require_planes
 from fastphys.cosmology import find_halos
 from fastphys.hydro import Gas

@@ -15,7 +15,7 @@ from fastphys._core.inputs import as_number, as_numbers, require_finite
 from fastphys._core.ranks import Ranks
 from fastphys.cosmology import Cosmology, simulation
 from fastphys.simulation import Particles, Simulation
-from fastphys.simulation.gadget import files_of
+from fastphys.simulation.gadget_reader import files_of
 from fastphys.simulation.hdf5 import DRAFTS, replacing
 from fastphys.simulation.restart import new_solver
 from fastphys.simulation.schedule import count_steps

@@ -1,24 +1,31 @@
 """The input rules that every public function follows."""
 
-import ctypes
 import math
 import operator
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike, NDArray
+from numpy.typing import ArrayLike
 
+from fastphys._core.arrays import Array, Real, Shape, real_of, require_memory
 from fastphys._core.device import Module, on_gpu
 
-Array = NDArray[Any]
-Real = Any  # np.float32 or np.float64; mypy takes `type[np.floating]` to be unhashable
-Shape = tuple[int, ...]
-
 _DOUBLE, _SINGLE = np.dtype(np.float64), np.dtype(np.float32)
-_ALIGNMENT = 64  # a cache line, and the widest vector
+
+
+def described(value: Any) -> str:
+    """The kind of a value, for a message: "a list", "an array", "None"."""
+    if isinstance(value, type):
+        return f"the class {value.__name__}, not called"
+    name = "array" if type(value).__name__ == "ndarray" else type(value).__name__
+    return "None" if value is None else f"{'an' if name[0] in 'AEIOaeio' else 'a'} {name}"
+
+
+def require_kind(value: Any, name: str, kind: Any, expected: str) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} is {described(value)}; expected {expected}")
 
 
 def _refuse_wrappers(value: Any, name: str) -> None:
@@ -58,7 +65,7 @@ def as_numbers(value: ArrayLike, name: str, xp: Module = np) -> Array:
         if array.dtype == object and all(isinstance(item, int | float) for item in array.flat):
             array = array.astype(np.float64)  # integers past 64 bits, such as 2 * 10**30
     if array.dtype.kind not in "fiub":
-        found = "complex" if array.dtype.kind == "c" else f"a {type(value).__name__}"
+        found = "complex" if array.dtype.kind == "c" else described(value)
         raise TypeError(f"{name} is {found} (dtype {array.dtype}); expected real numbers")
     if array.size > 2**28 and 0 in array.strides:  # a broadcast view may take hours to read
         require_memory(array.nbytes, f"{name}, of shape {array.shape},")
@@ -66,37 +73,6 @@ def as_numbers(value: ArrayLike, name: str, xp: Module = np) -> Array:
         return array
     distinct = array[tuple(slice(None if step else 1) for step in array.strides)]
     return xp.broadcast_to(xp.asarray(distinct, array.dtype.newbyteorder("=")), array.shape)
-
-
-def largest(array: Array) -> float:
-    """The greatest magnitude in an array, or NaN if it has one."""
-    return max(float(array.max()), -float(array.min())) if array.size else 0.0
-
-
-def real_of(array: Array) -> Real:
-    """The dtype in which to work on a main array."""
-    return np.float32 if array.dtype.kind == "f" and array.itemsize <= 4 else np.float64
-
-
-def narrowed(values: Array, real: Real) -> Array:
-    """`values` as `real` if they fit: a volume in cm³ does not fit float32."""
-    peak, limits = largest(values[np.isfinite(values)]), np.finfo(real)
-    fits = peak == 0 or float(limits.tiny) / float(limits.eps) < peak < float(limits.max)
-    return values.astype(real) if fits else values
-
-
-def power_of_two(value: float) -> float:
-    """A power of two near a positive number, and 1 for zero. Scaling by it is exact."""
-    return math.ldexp(1.0, min(max(math.frexp(value)[1] - 1, -1000), 1000)) if value else 1.0
-
-
-def read_only(array: Array) -> Array:
-    """A view that can't be written to; or on a GPU, which has no such thing, a copy."""
-    if on_gpu(array):
-        return array.copy()
-    view = array.view()
-    view.setflags(write=False)
-    return view
 
 
 def is_ready(value: Any) -> bool:
@@ -115,12 +91,11 @@ def as_input(array: Array, real: Real | None = None) -> Array:
         return array
     require_memory(array.size * np.dtype(real).itemsize, f"an array of shape {array.shape}")
     with np.errstate(over="ignore"):  # checks for finite values name the culprit
-        if array.ndim < 2 or len(array) < 64 or array.size < 2**16 or not array.flags.f_contiguous:
+        if array.size < 2**16:
             return np.array(array, real, order="C")
-        # NumPy would transpose it in one sweep, which takes up to five times as long.
-        result, band = np.empty(array.shape, real), 1 if array.shape[-1] < 8 else 12
-        for first in range(0, array.shape[-1], band):
-            result[..., first : first + band] = array[..., first : first + band]
+        from fastphys._core.copies import copy_into  # whose threads need this module
+
+        copy_into(result := np.empty(array.shape, real), array)
         return result
 
 
@@ -191,6 +166,13 @@ def as_number(value: Any, name: str, *, positive: bool = False) -> float:
     return number
 
 
+def as_non_negative(value: Any, name: str) -> float:
+    """One finite number, zero or more."""
+    if (number := as_number(value, name)) < 0:
+        raise ValueError(f"{name} is {number}; expected zero or more")
+    return number
+
+
 def as_count(value: Any, name: str, least: int = 1) -> int:
     """One whole number, `least` or more."""
     if type(value) is int and value >= least:
@@ -251,30 +233,3 @@ def as_sides(box: Any, ndim: int) -> tuple[float, ...]:
     if not all(1e-100 < side < 1e100 for side in sides):  # so that volumes fit float64
         raise ValueError(f"box is {box}; expected positive lengths, from 1e-100 to 1e100")
     return sides
-
-
-@cache
-def _machine_memory() -> int:
-    import psutil
-
-    return psutil.virtual_memory().total
-
-
-def require_memory(size: float, purpose: str) -> None:
-    """Refuse at once a request for more bytes than the machine has."""
-    if size > 2**28 and size > _machine_memory():
-        raise MemoryError(
-            f"{purpose} needs {size / 2**30:,.1f} GiB, "
-            f"and this machine has {_machine_memory() / 2**30:,.1f} GiB"
-        )
-
-
-def aligned_empty(shape: Shape, dtype: DTypeLike, xp: Module = np) -> Array:
-    """An uninitialised array that starts on a cache line."""
-    if xp is not np:
-        return xp.empty(shape, dtype)
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    require_memory(size, f"an array of shape {shape}")
-    raw = np.empty(size + _ALIGNMENT, np.uint8)
-    address = ctypes.addressof(ctypes.c_char.from_buffer(raw.data))  # `raw.ctypes` takes 2 µs
-    return np.ndarray(shape, dtype, raw.data, -address % _ALIGNMENT)

@@ -15,9 +15,11 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from fastphys._core.arrays import Array, Real, real_of, require_memory
+from fastphys._core.copies import copy_into
 from fastphys._core.device import require_cpu
-from fastphys._core.inputs import Array, Real, real_of, require_memory
-from fastphys._core.threads import copy_into, share_machine, usable_cores
+from fastphys._core.inputs import described
+from fastphys._core.threads import share_machine, usable_cores
 
 T = TypeVar("T")
 #: Another rank's number, and an array that goes to it or that it fills.
@@ -225,7 +227,7 @@ def as_ranks(comm: Any) -> Ranks:
         return ALONE
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi is None or not isinstance(comm, mpi.Intracomm) or comm == mpi.COMM_NULL:
-        raise TypeError(f"comm is a {type(comm).__name__}; expected an mpi4py communicator")
+        raise TypeError(f"comm is {described(comm)}; expected an mpi4py communicator")
     if comm.size == 1:
         return ALONE
     if (ranks := comm.Get_attr(_attribute())) is None:

@@ -7,8 +7,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from fastphys._core.arrays import Array
 from fastphys._core.device import module_of
-from fastphys._core.inputs import Array
 from fastphys._core.ranks import Ranks
 
 

@@ -16,8 +16,7 @@ from typing import Any
 
 from numba.np.ufunc import parallel as numba_pool
 
-from fastphys._core.device import on_gpu
-from fastphys._core.inputs import Array, as_count
+from fastphys._core.inputs import as_count
 from fastphys._core.jit import jitable, kernel, subroutine
 from fastphys._core.pool import call_address, spread
 from fastphys._core.target import CORES
@@ -26,6 +25,8 @@ from fastphys._core.target import CORES
 WORTH_THREADS = 6e-5
 #: Seconds that compiled code aims to run before Python may answer Ctrl-C.
 BATCH_SECONDS = 0.1
+#: By which cost models turn cycles into such seconds.
+CYCLES_A_SECOND = 3e9
 
 _MOST_SHARES = max(CORES, 256)  # more would only cost time and scratch
 
@@ -151,15 +152,6 @@ def parallel_python(task: Callable[[int, int, int], None], items: int, seconds: 
             task(0, *batch)
         else:
             _run_python_batch(task, shares, *batch)
-
-
-def copy_into(target: Array, source: Array) -> None:
-    """``target[...] = source`` for equal shapes, on all threads if it is large."""
-
-    def task(share: int, start: int, stop: int) -> None:
-        target[start:stop] = source[start:stop]
-
-    parallel_python(task, len(target), 0 if on_gpu(target) else 1e-10 * target.nbytes)
 
 
 def _run_python_batch(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastphys._core.inputs import Array, aligned_empty
+from fastphys._core.arrays import Array, aligned_empty
 from fastphys._core.jit import jitable, subroutine
 from fastphys._core.memory import Pointer, load, pointer, stack, store
 from fastphys._core.simd import Lanes, maximum, minimum

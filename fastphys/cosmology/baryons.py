@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from fastphys._core.inputs import Array, as_number, narrowed
+from fastphys._core.arrays import Array, narrowed
+from fastphys._core.inputs import as_number, require_kind
 from fastphys._core.ranks import Ranks
 from fastphys.hydro import Gas
 from fastphys.mesh import deposit
@@ -14,8 +15,7 @@ _IONISED, _CMB = 0.59, 2.7255
 
 def temperature(gas: Gas, *, mu: float = _IONISED) -> Array:
     """Each cell's temperature in kelvin, for speeds in km/s and a mean molecular weight `mu`."""
-    if not isinstance(gas, Gas):
-        raise TypeError(f"gas is a {type(gas).__name__}; expected a Gas")
+    require_kind(gas, "gas", Gas, "a Gas")
     kelvin = gas.pressure / gas.density * np.float64(_KELVIN * as_number(mu, "mu", positive=True))
     return narrowed(kelvin, gas._store.scheme.real)
 

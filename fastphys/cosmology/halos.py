@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastphys._core.arrays import Array, narrowed, require_memory
 from fastphys._core.device import require_cpu
-from fastphys._core.inputs import Array, as_count, as_number, as_sides, narrowed, require_memory
+from fastphys._core.inputs import as_count, as_number, as_sides
 from fastphys._core.jit import kernel
 from fastphys._core.simd import floor
 from fastphys.cosmology._friends import friends_of_friends

@@ -6,7 +6,7 @@ import numpy as np
 
 from fastphys._background import Cosmology
 from fastphys._core import fft
-from fastphys._core.inputs import Array
+from fastphys._core.arrays import Array, inside_box
 from fastphys._core.slabs import Slabs
 
 
@@ -39,7 +39,7 @@ def displaced_lattice(
         positions[..., axis] += start
     positions, velocities = positions.reshape(-1, 3), velocities.reshape(-1, 3)
     outside = (positions < 0) | (positions >= box)
-    positions[outside] = positions[outside] % box % box  # twice, since -1e-9 % box rounds to box
+    positions[outside] = inside_box(positions[outside], box)
     return positions, velocities
 
 

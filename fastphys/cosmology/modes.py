@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from fastphys._core.inputs import Array, Real
+from fastphys._core.arrays import Array, Real
 from fastphys._core.jit import jitable
 from fastphys._core.slabs import Slabs
 from fastphys._core.threads import parallel

@@ -1,9 +1,8 @@
 """Where a survey would see particles."""
 
-import numpy as np
-
 from fastphys._background import Cosmology
-from fastphys._core.inputs import Array, as_axis, as_number, as_sides
+from fastphys._core.arrays import Array, inside_box
+from fastphys._core.inputs import as_axis, as_number, as_sides, require_kind
 from fastphys.simulation import Particles
 from fastphys.simulation.particles import require_particles
 
@@ -16,14 +15,13 @@ def redshift_space(
     `a` is the scale factor, by default the particles' time.
     """
     require_particles(particles)
-    if not isinstance(cosmo, Cosmology):
-        raise TypeError(f"cosmo is a {type(cosmo).__name__}; expected a Cosmology")
+    require_kind(cosmo, "cosmo", Cosmology, "a Cosmology")
     if a is None and particles.time is None:
         raise ValueError("a is None, and the particles have no time; expected the scale factor")
     a, axis = as_number(particles.time if a is None else a, "a", positive=True), as_axis(axis, 3)
     positions = particles.positions.copy()
     along = positions[:, axis]
     along += particles.velocities[:, axis] / float(a * cosmo.hubble(a))
-    for _ in range(0 if particles.box is None else 2):  # twice, since -1e-9 % box rounds to box
-        np.mod(along, as_sides(particles.box, 3)[axis], out=along)
+    if particles.box is not None:
+        along[:] = inside_box(along, as_sides(particles.box, 3)[axis])
     return positions

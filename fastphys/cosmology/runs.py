@@ -8,8 +8,16 @@ from numpy.typing import DTypeLike
 
 from fastphys._background import Cosmology
 from fastphys._background.units import H0, G
+from fastphys._core.arrays import Array, Real
 from fastphys._core.device import as_device
-from fastphys._core.inputs import Array, Real, as_count, as_flag, as_number, refusing_overflow
+from fastphys._core.inputs import (
+    as_count,
+    as_flag,
+    as_non_negative,
+    as_number,
+    refusing_overflow,
+    require_kind,
+)
 from fastphys._core.ranks import Ranks, as_ranks
 from fastphys._core.slabs import Slabs, require_planes
 from fastphys.cosmology.baryons import gas_of_lattice
@@ -51,12 +59,10 @@ def simulation(
     ``device="cuda"``, it is made on the CPU and then moved.
     """
     with as_ranks(comm) as ranks:
-        if not isinstance(cosmo, Cosmology):
-            raise TypeError(f"cosmo is a {type(cosmo).__name__}; expected a Cosmology")
+        require_kind(cosmo, "cosmo", Cosmology, "a Cosmology")
         n, mesh, seed = as_count(n, "n", 2), as_count(mesh, "mesh", 2), as_count(seed, "seed", 0)
         box, real = as_number(box, "box", positive=True), _as_real(dtype)
-        if (redshift := as_number(redshift, "redshift")) < 0:
-            raise ValueError(f"redshift is {redshift}; expected zero or more")
+        redshift = as_non_negative(redshift, "redshift")
         if (gas := as_flag(gas, "gas")) and not cosmo.omega_b:
             raise ValueError("gas is True, and omega_b is 0; expected a cosmology with baryons")
         fixed, inverted = as_flag(fixed, "fixed"), as_flag(inverted, "inverted")

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fastphys._core.inputs import Array, as_numbers, require_non_negative
+from fastphys._core.arrays import Array
+from fastphys._core.inputs import as_numbers, require_non_negative
 
 
 def power_function(table: Any, lowest: float, highest: float) -> Callable[[Array], Array]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastphys._core.inputs import Array, aligned_empty, power_of_two, require_memory
+from fastphys._core.arrays import Array, aligned_empty, power_of_two, require_memory
 from fastphys._core.memory import pointer
 from fastphys._core.simd import floor
 from fastphys._core.threads import parallel

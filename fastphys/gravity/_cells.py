@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastphys._core.arrays import Array, Real, Shape, power_of_two
 from fastphys._core.device import cupy, module_of, on_gpu
-from fastphys._core.inputs import Array, Real, Shape, power_of_two
 from fastphys._core.memory import pointer
 from fastphys._core.ranks import shared_real
 from fastphys._core.slabs import Slabs, Window

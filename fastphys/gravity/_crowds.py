@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fastphys._core.inputs import Array
+from fastphys._core.arrays import Array, inside_box
 from fastphys._core.threads import thread_count
 from fastphys.gravity._encounters import FLYBY_A_STEP, RADIANS_A_STEP, RESOLVED_ULPS
 
@@ -61,8 +61,7 @@ def _encounter_rates(
     sources, eps = np.flatnonzero(masses), np.broadcast_to(softening, len(masses))
     if not len(sources):
         return np.zeros(len(masses))
-    # The second wrap is for a tiny negative coordinate, which the first rounds to the period.
-    points = positions if period is None else np.mod(np.mod(positions, period), period)
+    points = positions if period is None else inside_box(positions, period)
     tree = KDTree(points[sources], boxsize=period)
     ranks = np.arange(min(_NEIGHBOURS, len(sources))) + 1
     distances, nearest = tree.query(points, ranks, workers=thread_count())

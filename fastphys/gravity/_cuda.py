@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastphys._core.arrays import Array, Real, largest, real_of
 from fastphys._core.cuda import atomic_add, each, instead_of, rsqrt
 from fastphys._core.device import cupy
-from fastphys._core.inputs import Array, Real, largest, real_of
 from fastphys._core.memory import Pointer, pointer, stack
 from fastphys._core.simd import maximum, select
 from fastphys.gravity._encounters import add_encounter, rate_of, rate_units, resolution2_of

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from fastphys._core.inputs import Array, Real, as_input, real_of
+from fastphys._core.arrays import Array, Real, real_of
+from fastphys._core.inputs import as_input
 from fastphys._core.jit import jitable, kernel, subroutine
 from fastphys._core.memory import Pointer, load, pointer
 from fastphys._core.simd import (

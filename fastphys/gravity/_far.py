@@ -1,221 +1,30 @@
-"""Which sources are far enough from a target for an expansion, and their field.
+"""The field of far sources, a vector of cells at a time.
 
-Both take a vector of source cells at a time. Geometry is in float64, which has the range for any
-system, and the expansion is in float32 and in units of each pair's distance.
+Geometry is in float64, which has the range for any system, and the expansion is in float32 and in
+units of each pair's distance.
 """
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from fastphys._core.arrays import round_up
 from fastphys._core.jit import jitable, subroutine
 from fastphys._core.memory import Pointer, load, pointer, stack, store, transpose
-from fastphys._core.simd import (
-    Lanes,
-    any_lane,
-    convert,
-    fma,
-    lane_bits,
-    lane_max,
-    lane_numbers,
-    lane_sum,
-    like,
-    lowest_bit,
-    maximum,
-    select,
-    sqrt,
-)
+from fastphys._core.simd import Lanes, any_lane, convert, fma, lane_sum, like, select, sqrt
 from fastphys.gravity._expansions import expansions
-from fastphys.gravity._moments import (
-    CELL,
-    CELL_MASS,
-    LEAST_EPS2,
-    MOST_EPS2,
-    RADIUS,
-    SPREAD,
-    WIDE,
-    WIDTH,
-    inverse,
-    moment_room,
-)
-from fastphys.gravity._pairs import padded_square
-from fastphys.gravity._partition import LEFT, START, STOP
-from fastphys.gravity._scene import IMAGES, Scene, Style, Target, cell_of, link_of, shift_of
-from fastphys.gravity._table import round_up
+from fastphys.gravity._moments import WIDE, WIDTH, inverse, moment_room
+from fastphys.gravity._opening import Pairs, distance_rule, pair_reader
+from fastphys.gravity._scene import IMAGES, Scene, Style, Target
 from fastphys.gravity.softening import LAWS, SPLINE_SUPPORT, spline_derivatives
 from fastphys.gravity.split import DEGREE, smooth_derivative
 
-_TYPICAL = 0.8  # of a radius and a spread, in the estimate of an error
-_FIELDS, _SQUARE, _WIDE_SQUARE = CELL * WIDTH, WIDTH * WIDTH, WIDE * WIDE
-_NEVER_ZERO = 1e-12  # of the squared softening: how near the spline's cells can be
+_SQUARE = WIDTH * WIDTH
 
 
-class Lists(NamedTuple):
-    """One thread's scratch for entries, each with `room` for so many."""
-
-    queue: Pointer
-    far: Pointer
-    room: int
-
-
-class _Pairs(NamedTuple):
-    """A target and a vector of source cells."""
-
-    apart: tuple[Lanes, Lanes, Lanes]
-    r2: Lanes
-    radius: Lanes
-    mass: Lanes
-    spread: Lanes
-    eps2: Lanes  #: the middle of the range of the pairs of particles
-    blur: Lanes  #: and half its width
-
-
-def _pair_reader(style: Style) -> Callable[[Scene, Target, Pointer, int], _Pairs]:
-    periodic, each_softened = style.periodic, style.each_softened
-
-    @jitable
-    def read(scene: Scene, target: Target, entries: Pointer, count: int) -> _Pairs:
-        """Lanes past `count` repeat the last entry, without its mass."""
-        fields, square = stack(np.float64, _FIELDS), stack(np.float64, _WIDE_SQUARE)
-        for first in range(0, WIDTH, WIDE):
-            for column in range(0, CELL, WIDE):
-                for lane in range(WIDE):
-                    entry = entries[min(first + lane, count - 1)]
-                    row = load(cell_of(scene, entry), column, WIDE)
-                    if periodic and column < 3:
-                        row += load(shift_of(scene, entry), column, WIDE)
-                    store(square, lane * WIDE, row)
-                transpose(square, WIDE, pointer(fields, column * WIDTH + first), WIDTH, WIDE)
-        (x, y, z), mass = target.centre, load(fields, CELL_MASS * WIDTH, WIDTH)
-        d = (
-            x - load(fields, 0, WIDTH),
-            y - load(fields, WIDTH, WIDTH),
-            z - load(fields, 2 * WIDTH, WIDTH),
-        )
-        eps2, blur = like(mass, target.most_eps2), like(mass, 0)
-        if each_softened:
-            most = maximum(load(fields, MOST_EPS2 * WIDTH, WIDTH), eps2)
-            blur = (
-                most - maximum(load(fields, LEAST_EPS2 * WIDTH, WIDTH), target.least_eps2)
-            ) * 0.5
-            eps2 = most - blur
-        radius, spread = load(fields, RADIUS * WIDTH, WIDTH), load(fields, SPREAD * WIDTH, WIDTH)
-        mass = select(lane_numbers(mass) < count, mass, 0)
-        return _Pairs(d, padded_square(d, like(mass, 0)), radius, mass, spread, eps2, blur)
-
-    return read
-
-
-def _distance_rule(law: str) -> Callable[[_Pairs], Lanes]:
-    padding, is_spline = LAWS[law].padding, law == "spline"
-
-    @jitable
-    def per_square(pairs: _Pairs) -> Lanes:
-        """One over the squared distance that an expansion takes as its unit, or zero."""
-        r2 = (
-            maximum(pairs.r2, pairs.eps2 * _NEVER_ZERO)
-            if is_spline
-            else pairs.r2 + padding(pairs.eps2)
-        )
-        return select(r2 > 0, 1 / r2, 0)
-
-    return per_square
-
-
-def _judge(style: Style) -> Callable[[Scene, Target, _Pairs], tuple[Lanes, Lanes, Lanes]]:
-    order, law, each_softened, periodic = style
-    per_square, is_spline = _distance_rule(law), law == "spline"
-
-    @jitable
-    def judge(scene: Scene, target: Target, pairs: _Pairs) -> tuple[Lanes, Lanes, Lanes]:
-        """Whether each source matters, whether it is far, and its pull."""
-        per_r2, size, matters = per_square(pairs), pairs.radius + target.radius, pairs.mass > 0
-        if periodic:
-            matters = matters & (pairs.r2 < (size + scene.rules.reach) * (size + scene.rules.reach))
-        typical = (pairs.spread + target.radius) * _TYPICAL
-        angle2, pull = typical * typical * per_r2, pairs.mass * per_r2
-        error2, is_far = angle2, size * size <= pairs.r2 * scene.rules.widest**2
-        for _ in range(order - 1):
-            error2 *= angle2
-        if each_softened:
-            blur = pairs.blur * per_r2
-            if is_spline:
-                reach = sqrt(pairs.eps2 + pairs.blur) * SPLINE_SUPPORT + size
-                blur = select(pairs.r2 < reach * reach, blur * SPLINE_SUPPORT**2, 0)
-            error2, is_far = fma(blur, blur, error2), is_far & (blur <= scene.rules.blur)
-        slack = fma(size * size, -per_r2, 1)  # the series of the worst pair converges as this does
-        allowance = slack * slack * scene.rules.allowance
-        is_far = is_far & (error2 * pull * (pull * target.weight) <= allowance)
-        if periodic:  # an expansion about a distance beyond the cutoff is zero
-            matters = matters & ~(is_far & (pairs.r2 > scene.rules.reach**2))
-        return matters, is_far & matters, pull
-
-    return judge
-
-
-@cache
-def sorter(style: Style) -> Callable[..., tuple[int, int, float]]:
-    """``sort(scene, target, lists, given, count, kept, narrow)``: (far, kept, strongest pull).
-
-    A source that is not far gives way to its children if its radius is over `narrow`, and is else
-    `kept`. The first count is negative if a list is full.
-    """
-    read, judge = _pair_reader(style), _judge(style)
-
-    @subroutine
-    def sort(
-        scene: Scene,
-        target: Target,
-        lists: Lists,
-        given: Pointer,
-        tail: int,
-        kept: Pointer,
-        narrow: float,
-    ) -> tuple[int, int, float]:
-        queue, far = lists.queue, lists.far
-        for i in range(tail):
-            queue[i] = given[i]
-        head = far_count = kept_count = 0
-        strongest = like(load(scene.cells, 0, WIDTH), 0)
-        while head < tail:
-            if tail + 2 * WIDTH + 2 > lists.room:
-                return -1, 0, 0.0
-            count, entries = min(WIDTH, tail - head), pointer(queue, head)
-            pairs = read(scene, target, entries, count)
-            matters, is_far, pull = judge(scene, target, pairs)
-            strongest = maximum(select(is_far, pull, 0), strongest)
-            far_bits, wide_bits = lane_bits(is_far), lane_bits(pairs.radius > narrow)
-            for lane in range(count if target.radius == 0 else 0):  # a point is not far from itself
-                link = link_of(scene, entries[lane])
-                if (
-                    link[START] < target.stop
-                    and target.start < link[STOP]
-                    and not entries[lane] % IMAGES
-                ):
-                    far_bits &= ~(1 << lane)
-            near_bits = lane_bits(matters) & ~far_bits
-            for lane in range(WIDTH):  # lists are always written, and only their counts decide
-                far[far_count] = entries[lane]
-                far_count += far_bits >> lane & 1
-            opens, waiting = 0, near_bits & wide_bits
-            while waiting:
-                lane, waiting = lowest_bit(waiting), waiting & (waiting - 1)
-                opens |= (link_of(scene, entries[lane])[LEFT] >= 0) << lane
-            while near_bits:
-                lane, near_bits = lowest_bit(near_bits), near_bits & (near_bits - 1)
-                entry, step = entries[lane], opens >> lane & 1
-                queue[tail] = link_of(scene, entry)[LEFT] * IMAGES + entry % IMAGES
-                queue[tail + 1], kept[kept_count] = entry - IMAGES, entry
-                tail, kept_count = tail + 2 * step, kept_count + 1 - step
-            head += count
-        return far_count, kept_count, lane_max(strongest)
-
-    return sort
-
-
-def _radial_rule(style: Style) -> Callable[[Scene, _Pairs, Lanes, Pointer], None]:
+def _radial_rule(style: Style) -> Callable[[Scene, Pairs, Lanes, Pointer], None]:
     order, law, _, periodic = style
     inner, outer = spline_derivatives(order)
     is_spline = law == "spline"
@@ -230,7 +39,7 @@ def _radial_rule(style: Style) -> Callable[[Scene, _Pairs, Lanes, Pointer], None
         return total
 
     @jitable
-    def tabulate(scene: Scene, pairs: _Pairs, per_r: Lanes, radial: Pointer) -> None:
+    def tabulate(scene: Scene, pairs: Pairs, per_r: Lanes, radial: Pointer) -> None:
         """(d / r dr)^k of the kernel, in units of the distance."""
         r = like(per_r, 1) / per_r
         for k in range(order + 1):
@@ -257,7 +66,7 @@ def _radial_rule(style: Style) -> Callable[[Scene, _Pairs, Lanes, Pointer], None
 @cache
 def translator(style: Style) -> Callable[[Scene, Target, Pointer, int, float, Pointer], None]:
     """``add_far(scene, target, far, count, strongest, local)``."""
-    read, per_square, tabulate = _pair_reader(style), _distance_rule(style.law), _radial_rule(style)
+    read, per_square, tabulate = pair_reader(style), distance_rule(style.law), _radial_rule(style)
     _, terms, _, _, translate, *_ = expansions(style.order, WIDTH, WIDE)
     size, rounded = moment_room(style.order), round_up(terms, WIDTH)
     sum_room, moment_vectors, radial_room = rounded * WIDTH, size * WIDTH, (style.order + 1) * WIDTH

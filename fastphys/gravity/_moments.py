@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastphys._core.inputs import Array
+from fastphys._core.arrays import Array, round_up
 from fastphys._core.jit import jitable, subroutine
 from fastphys._core.memory import Pointer, load, pointer, stack, store
 from fastphys._core.simd import (
@@ -26,7 +26,7 @@ from fastphys._core.threads import parallel
 from fastphys.gravity._expansions import expansions
 from fastphys.gravity._pairs import padded_square, point
 from fastphys.gravity._partition import FIRST, LEFT, START, STOP
-from fastphys.gravity._table import EPS2, MASS, round_up
+from fastphys.gravity._table import EPS2, MASS
 
 #: Columns of a cell, after its centre. `SPREAD` bounds the p-th root of its mass's mean r^p, for
 #: the order p, and the last two bound its squared softenings.

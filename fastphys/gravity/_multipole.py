@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastphys._core.inputs import Array
+from fastphys._core.arrays import Array
 from fastphys._core.threads import batches, parallel, share_count, with_team
 from fastphys.gravity._building import Hierarchy, Job
 from fastphys.gravity._moments import WIDTH

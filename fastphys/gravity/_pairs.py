@@ -1,4 +1,4 @@
-"""The two loops over pairs: a quick one that serves both particles, and a careful one-sided one."""
+"""The two loops over pairs: a quick one that can serve both particles, and a careful one."""
 
 from collections.abc import Callable
 from functools import cache
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastphys._core.inputs import Real
+from fastphys._core.arrays import Real, round_up
 from fastphys._core.jit import jitable, subroutine
 from fastphys._core.memory import Pointer, load, pointer, stack, store
 from fastphys._core.simd import (
@@ -24,7 +24,7 @@ from fastphys._core.simd import (
     sqrt,
 )
 from fastphys._core.target import lanes
-from fastphys.gravity._table import BLOCK, EPS2, MASS, POTENTIAL, REACTION, Table, round_up
+from fastphys.gravity._table import BLOCK, EPS2, MASS, POTENTIAL, REACTION, Table
 from fastphys.gravity.softening import LAWS
 
 _ROWS_A_FLUSH = 512  # float32 sums longer than this lose accuracy
@@ -103,7 +103,8 @@ def mutual_loop(variant: Variant) -> Callable[[Table, int, int, int, int], None]
     """``add(table, row_start, row_stop, column_start, column_stop)``, for pairs of sources.
 
     Each pair is visited once and added to the sums of both. Where rows and columns overlap, a row
-    meets only the vectors after its own. A pair at zero distance leaves NaN in both sums.
+    meets only the vectors after its own. A pair at zero distance leaves NaN in both sums. Rows may
+    also be targets, which cause no reaction.
     """
     real, law, each_softened, wants_acceleration, wants_potential = variant
     padding, soften = LAWS[law]
@@ -134,11 +135,26 @@ def mutual_loop(variant: Variant) -> Callable[[Table, int, int, int, int], None]
         return x, y, load(at, 2 * pitch, width), load(at, 3 * pitch, width)
 
     @jitable
+    def sum_row(tile: Pointer, here: Any, mass: float, start: int, stop: int, reacts: bool) -> Any:
+        zero = like(load(tile, 0, width), 0)
+        action = (zero, zero, zero, zero)
+        for j in range(start, stop, width):
+            d = offsets(tile, j, here)
+            inverse, w = load(tile, inverses + j, width), load(tile, cubes + j, width)
+            action = add_pull(action, load(tile, MASS * pitch + j, width), d, inverse, w)
+            if reacts:
+                reaction = add_pull(read_reaction(tile, j), like(w, mass), d, inverse, w)
+                for row in range(first, last):
+                    store(tile, reactions + row * pitch + j, reaction[row])
+        return action
+
+    @jitable
     def add_row(table: Table, i: int, tile: Pointer, start: int, stop: int) -> None:
         """Three short loops keep more pairs in flight than one long one: 1.6x in float64."""
         guesses = stack(np.float32, pitch)
         here = point(table.values, table.pitch, i)
-        mass, eps2 = table.values[MASS * table.pitch + i], table.values[EPS2 * table.pitch + i]
+        mass = table.values[MASS * table.pitch + i]
+        eps2 = table.values[EPS2 * table.pitch + (i if each_softened else 0)]  # a probe has none
         for j in range(start, stop, width):
             r2 = padded_square(offsets(tile, j, here), padding(pair_eps2(tile, j, eps2)))
             store(tile, squares + j, r2)
@@ -152,15 +168,10 @@ def mutual_loop(variant: Variant) -> Callable[[Table, int, int, int, int], None]
                 store(tile, inverses + j, inverse)
             if wants_acceleration:
                 store(tile, cubes + j, w)
-        zero = like(load(tile, 0, width), 0)
-        action = (zero, zero, zero, zero)
-        for j in range(start, stop, width):
-            d = offsets(tile, j, here)
-            inverse, w = load(tile, inverses + j, width), load(tile, cubes + j, width)
-            action = add_pull(action, load(tile, MASS * pitch + j, width), d, inverse, w)
-            reaction = add_pull(read_reaction(tile, j), like(w, mass), d, inverse, w)
-            for row in range(first, last):
-                store(tile, reactions + row * pitch + j, reaction[row])
+        if i < table.sources:
+            action = sum_row(tile, here, mass, start, stop, True)
+        else:
+            action = sum_row(tile, here, mass, start, stop, False)
         for row in range(first, last):
             table.sums[row * table.pitch + i] += lane_sum(action[row])
 
@@ -171,12 +182,9 @@ def mutual_loop(variant: Variant) -> Callable[[Table, int, int, int, int], None]
         for left in range(start, stop, columns):
             count = round_up(min(columns, stop - left), width)
             for row in range(EPS2 + 1):
+                given = pointer(table.values, row * table.pitch + left)
                 for j in range(0, count, width):
-                    store(
-                        tile,
-                        row * pitch + j,
-                        load(table.values, row * table.pitch + left + j, width),
-                    )
+                    store(tile, row * pitch + j, load(given, j, width))
             rows_end = min(row_stop, left + count - width) if overlap else row_stop
             for top in range(row_start, rows_end, _ROWS_A_FLUSH):
                 for row in range(first, last):
@@ -185,7 +193,7 @@ def mutual_loop(variant: Variant) -> Callable[[Table, int, int, int, int], None]
                 for i in range(top, min(top + _ROWS_A_FLUSH, rows_end)):
                     after = max(round_up(i + 1, width) - left, 0) if overlap else 0
                     add_row(table, i, tile, after, count)
-                for row in range(first, last):
+                for row in range(first, last if top < table.sources else first):
                     sums = pointer(table.sums, (REACTION + row) * table.pitch + left)
                     for j in range(0, count, width):
                         part = convert(load(tile, reactions + row * pitch + j, width), np.float64)

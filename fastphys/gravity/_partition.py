@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fastphys._core.inputs import Array
+from fastphys._core.arrays import Array
 from fastphys._core.jit import jitable, kernel, subroutine
 from fastphys._core.memory import Pointer, load, pointer, stack, store
 from fastphys._core.simd import Lanes, lane_bits, lowest_bit, maximum, minimum

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fastphys._core.inputs import Array, as_input
+from fastphys._core.arrays import Array
+from fastphys._core.inputs import as_input
 from fastphys._core.ranks import Ranks, shared_real
 from fastphys.gravity._encounters import encounter_rates
 

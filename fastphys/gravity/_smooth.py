@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastphys._core.inputs import Array, Real, Shape
+from fastphys._core.arrays import Array, Real, Shape
 from fastphys.gravity.particle_mesh import ParticleMesh
 from fastphys.gravity.softening import inverse_distance
 from fastphys.gravity.split import SMOOTH

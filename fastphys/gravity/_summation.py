@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from fastphys._core.inputs import Array
+from fastphys._core.arrays import Array, round_up
 from fastphys._core.jit import jitable, kernel, subroutine
 from fastphys._core.memory import Pointer, load, pointer, stack, store
 from fastphys._core.pool import spread
@@ -22,20 +22,13 @@ from fastphys._core.simd import any_lane
 from fastphys._core.target import lanes
 from fastphys._core.threads import portion
 from fastphys.gravity._pairs import Variant, inverse_cube_rule, mutual_loop, one_sided_loop
-from fastphys.gravity._table import (
-    BLOCK,
-    FINE,
-    NEEDS_FLOAT64,
-    POTENTIAL,
-    REACTION,
-    Table,
-    packing,
-    round_up,
-)
+from fastphys.gravity._table import BLOCK, FINE, NEEDS_FLOAT64, POTENTIAL, REACTION, Table, packing
 
 SECONDS_A_PAIR = {np.float32: 2e-10, np.float64: 5e-10}
 #: So few vectors of sources gain nothing from visiting each pair only once.
 FEW_VECTORS = 4
+#: With more vectors of sources, targets take the quick loop too, so many at a time.
+_FEW_FOR_TARGETS, _TARGETS_AT_ONCE = 16, 256
 _SMALLEST_GROUP, _LARGEST_GROUP = 96, 8192
 _PAIRS_A_WAVE = _LARGEST_GROUP**2
 
@@ -73,6 +66,13 @@ def wave_runner(variant: Variant) -> Callable[..., int]:
     results_size = 4 * width
 
     @jitable
+    def clear_sums(table: Table, start: int, stop: int) -> None:
+        for row in range(first, last):
+            for i in range(start, stop):
+                table.sums[row * table.pitch + i] = 0
+                table.sums[(REACTION + row) * table.pitch + i] = 0
+
+    @jitable
     def pair_groups(share: int, table: Table, first_group: int, turn: int, groups: int) -> None:
         mine = first_group + share
         if mine >= groups:
@@ -80,10 +80,7 @@ def wave_runner(variant: Variant) -> Callable[..., int]:
         theirs = (mine + turn) % groups
         (top, bottom), (left, right) = _group(table, mine, groups), _group(table, theirs, groups)
         if turn == 0:
-            for row in range(first, last):
-                for i in range(top, round_up(bottom, BLOCK)):
-                    table.sums[row * table.pitch + i] = 0
-                    table.sums[(REACTION + row) * table.pitch + i] = 0
+            clear_sums(table, top, round_up(bottom, BLOCK))
         elif 2 * turn == groups:  # these two groups meet each other at once: each takes half
             if mine < theirs:
                 bottom = round_up(_middle(top, bottom), BLOCK)
@@ -92,49 +89,61 @@ def wave_runner(variant: Variant) -> Callable[..., int]:
         add_mutual(table, top, bottom, left, right)
 
     @jitable
-    def total_field(table: Table, slot: int, mutual: bool, results: Pointer) -> None:
+    def total_field(table: Table, slot: int, summed: bool, results: Pointer) -> bool:
+        """From the quick loop's sums if they are `summed` and finite, and say whether they were."""
         while True:
-            start, stop = (slot, min(slot + width, table.sources)) if mutual else (0, table.sources)
+            start, stop = (slot, min(slot + width, table.sources)) if summed else (0, table.sources)
             field = pull(table, slot, start, stop)
             spoilt = False
             for row in range(first, last):
                 total = field[row]
-                if mutual:
+                if summed:
                     action = load(table.sums, row * table.pitch + slot, width)
                     reaction = load(table.sums, (REACTION + row) * table.pitch + slot, width)
                     total += unit * (action + reaction if row == POTENTIAL else action - reaction)
                     spoilt |= any_lane(total - total != 0)
                 store(results, row * width, total)
             if not spoilt:
-                return
-            mutual = False
+                return summed
+            summed = False
+
+    @jitable
+    def write(table: Table, slot: int, count: int, results: Pointer, job: Any) -> None:
+        G, _, _, acceleration, potential, failed = job
+        (to_acceleration, to_potential), poison = field_units(table, G), real(0)
+        for lane in range(count):
+            index = table.origin[slot + lane]
+            if wants_acceleration:
+                for axis in range(3):
+                    value = real(results[axis * width + lane] * to_acceleration)
+                    acceleration[3 * index + axis] = value
+                    poison += value - value
+            if wants_potential:
+                value = real(0 - results[POTENTIAL * width + lane] * to_potential)
+                potential[index] = value
+                poison += value - value
+        if poison != 0:
+            failed[0] = 1
 
     @subroutine
     def finish(share: int, table: Table, part: int, parts: int, job: Any) -> None:
-        G, probes, mutual, acceleration, potential, failed = job
-        results = stack(np.float64, results_size)
-        to_acceleration, to_potential = field_units(table, G)
+        results, probes, mutual = stack(np.float64, results_size), job[1], job[2]
         sources = 0 if probes else round_up(table.sources, width)
         vectors = (sources + round_up(table.end - table.first_target, width)) // width
         start, stop = portion(part + share, parts, 0, vectors)
+        # Probes that lie on unsoftened sources spoil the quick sums, which then stop.
+        summed_to, credit = 0, int(table.sources > _FEW_FOR_TARGETS * width)
         for position in range(start * width, stop * width, width):
             is_source = position < sources
             slot = position if is_source else position - sources + table.first_target
-            total_field(table, slot, mutual and is_source, results)
-            poison = real(0)
-            for lane in range(min(width, (table.sources if is_source else table.end) - slot)):
-                index = table.origin[slot + lane]
-                if wants_acceleration:
-                    for axis in range(3):
-                        value = real(results[axis * width + lane] * to_acceleration)
-                        acceleration[3 * index + axis] = value
-                        poison += value - value
-                if wants_potential:
-                    value = real(0 - results[POTENTIAL * width + lane] * to_potential)
-                    potential[index] = value
-                    poison += value - value
-            if poison != 0:
-                failed[0] = 1
+            if not is_source and slot >= summed_to and credit > 0:
+                summed_to = slot + min(_TARGETS_AT_ONCE, stop * width - position)
+                clear_sums(table, slot, summed_to)
+                add_mutual(table, slot, min(summed_to, table.end), 0, table.sources)
+            served = total_field(table, slot, mutual if is_source else slot < summed_to, results)
+            credit += 0 if is_source else 1 if served else -2
+            count = min(width, (table.sources if is_source else table.end) - slot)
+            write(table, slot, count, results, job)
 
     @subroutine
     def run(

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastphys._core.inputs import Array, Real
+from fastphys._core.arrays import Array, Real, round_up
 from fastphys._core.jit import jitable, subroutine
 from fastphys._core.memory import Pointer, carve, load, pointer
 from fastphys._core.simd import absolute, lane_sum, like, maximum
@@ -51,11 +51,6 @@ def new_buffer(particles: int) -> Array:
     """Room for a table, in one allocation because small calls are ruled by overhead."""
     words = 8 * (2 + _LINES_A_BLOCK * (particles // BLOCK + 4))
     return np.empty(words)
-
-
-@jitable
-def round_up(count: int, multiple: int) -> int:
-    return (count + multiple - 1) // multiple * multiple
 
 
 @jitable

@@ -10,20 +10,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastphys._core.inputs import Array
+from fastphys._core.arrays import Array, round_up
 from fastphys._core.jit import jitable, kernel, subroutine
 from fastphys._core.memory import Pointer, load, pointer, stack, store
 from fastphys._core.pool import spread
 from fastphys._core.simd import like
 from fastphys.gravity._expansions import expansions
-from fastphys.gravity._far import Lists, sorter, translator
+from fastphys.gravity._far import translator
 from fastphys.gravity._moments import CELL, LEAST_EPS2, MOST_EPS2, RADIUS, WIDE, WIDTH, inverse
 from fastphys.gravity._near import near_adder
+from fastphys.gravity._opening import Lists, sorter
 from fastphys.gravity._pairs import difference, point
 from fastphys.gravity._partition import LEFT, START, STOP
 from fastphys.gravity._scene import IMAGES, MOST_AT_ONCE, Scene, Style, Target, link_of, scene_of
 from fastphys.gravity._sweeps import SUM_ROW
-from fastphys.gravity._table import EPS2, round_up
+from fastphys.gravity._table import EPS2
 
 #: A leaf opens no source narrower than this part of itself: the pieces would be accepted one by
 #: one, and their errors add up. Such a source meets it pair by pair, or if it is *crowded*, as a

@@ -6,7 +6,8 @@ from abc import abstractmethod
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastphys._core.inputs import Array, Shape, as_number, as_shape, as_sides
+from fastphys._core.arrays import Array, Shape
+from fastphys._core.inputs import as_number, as_shape, as_sides
 from fastphys.gravity.solver import Solver
 
 _RADIANS_A_STEP = 0.1  # of the mean density's frequency, sqrt(4π G rho)
@@ -22,14 +23,17 @@ class MeshSolver(Solver):
 
     @property
     def shape(self) -> Shape:
+        """The mesh's cells along each axis."""
         return self._shape
 
     @property
     def box(self) -> tuple[float, ...]:
+        """The box's length along each axis."""
         return self._box
 
     @property
     def G(self) -> float:
+        """Newton's constant, in the units of the input."""
         return self._G
 
     @abstractmethod

@@ -7,13 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastphys._core.arrays import Array, Real, largest
 from fastphys._core.device import on_gpu
-from fastphys._core.inputs import (
-    Array,
-    Real,
-    as_input,
-    largest,
-)
+from fastphys._core.inputs import as_input
 from fastphys._core.ranks import ALONE, as_ranks, shared_real
 from fastphys._core.threads import share_count, with_team
 from fastphys.gravity import _cuda

@@ -5,16 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastphys._core.arrays import Array, read_only
 from fastphys._core.device import to_host
-from fastphys._core.inputs import (
-    Array,
-    as_choice,
-    as_input,
-    as_number,
-    as_numbers,
-    read_only,
-    require_non_negative,
-)
+from fastphys._core.inputs import as_choice, as_input, as_number, as_numbers, require_non_negative
 from fastphys.gravity.softening import LAWS
 from fastphys.gravity.solver import Solver
 
@@ -36,14 +29,17 @@ class PairSolver(Solver):
 
     @property
     def softening(self) -> float | Array:
+        """The Plummer-equivalent length, or one for each particle."""
         return read_only(self._softening) if self._each_softened else float(self._softening[0])
 
     @property
     def kernel(self) -> str:
+        """``"plummer"`` or ``"spline"``."""
         return self._kernel
 
     @property
     def G(self) -> float:
+        """Newton's constant, in the units of the input."""
         return self._G
 
     def _settings(self) -> dict[str, Any]:

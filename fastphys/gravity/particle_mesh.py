@@ -9,15 +9,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastphys._core.arrays import Array, Real, Shape
 from fastphys._core.device import module_of, on_gpu
-from fastphys._core.inputs import (
-    Array,
-    Real,
-    Shape,
-    as_choice,
-    as_flag,
-    require_non_negative,
-)
+from fastphys._core.inputs import as_choice, as_flag, require_non_negative
 from fastphys._core.ranks import Ranks, as_ranks, shared_real
 from fastphys._core.slabs import require_planes
 from fastphys.gravity.boxed import MeshSolver
@@ -87,10 +81,12 @@ class ParticleMesh(MeshSolver):
 
     @property
     def periodic(self) -> bool:
+        """Whether the box repeats, or else lies in vacuum."""
         return self._periodic
 
     @property
     def scheme(self) -> str:
+        """The name of the assignment scheme."""
         return self._scheme
 
     def _settings(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastphys._core.inputs import Array
+from fastphys._core.arrays import Array
 from fastphys._core.jit import jitable
 from fastphys._core.simd import Lanes, any_lane, like, select, sqrt
 

@@ -6,15 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastphys._core.arrays import Array, Real
 from fastphys._core.device import module_of
-from fastphys._core.inputs import (
-    Array,
-    Real,
-    as_per_particle,
-    as_points,
-    require_finite,
-    require_non_negative,
-)
+from fastphys._core.inputs import as_per_particle, as_points, require_finite, require_non_negative
 from fastphys._core.ranks import ALONE, Ranks
 
 #: Whether accelerations are wanted, and whether potentials are.

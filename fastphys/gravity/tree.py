@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastphys._core.inputs import Array, as_number
+from fastphys._core.arrays import Array
+from fastphys._core.inputs import as_number
 from fastphys.gravity._building import Job
 from fastphys.gravity._crowds import crowd_rate
 from fastphys.gravity._multipole import add_field
@@ -45,6 +46,7 @@ class Tree(PairSolver):
 
     @property
     def tolerance(self) -> float:
+        """The bound on the rms of |δa| / |a|."""
         return self._tolerance
 
     def _settings(self) -> dict[str, Any]:

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastphys._core.inputs import Array, Shape, as_choice, as_number
+from fastphys._core.arrays import Array, Shape
+from fastphys._core.inputs import as_choice, as_number
 from fastphys.gravity._building import Job
 from fastphys.gravity._crowds import FALL_A_STEP, crowd_rate
 from fastphys.gravity._multipole import add_field
@@ -73,14 +74,17 @@ class TreePM(MeshSolver):
 
     @property
     def softening(self) -> float:
+        """The Plummer-equivalent length."""
         return self._softening
 
     @property
     def tolerance(self) -> float:
+        """The bound on the rms of |δa| / |a|."""
         return self._tolerance
 
     @property
     def kernel(self) -> str:
+        """``"spline"`` or ``"plummer"``."""
         return self._kernel
 
     def _settings(self) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastphys._core.inputs import Array
+from fastphys._core.arrays import Array
 from fastphys._core.jit import jitable, keep_small, subroutine
 from fastphys._core.memory import Pointer, carve, load, pointer, stack, store
 from fastphys._core.simd import (
@@ -101,10 +101,8 @@ def mixer(scheme: Scheme) -> Callable[..., None]:
     @subroutine
     def mix(target: Blocks, source: Blocks, count: int, weight: float, status: Any) -> None:
         for block in range(count):
-            a, b = (
-                pointer(target.cells, block * target.stride),
-                pointer(source.cells, block * source.stride),
-            )
+            a = pointer(target.cells, block * target.stride)
+            b = pointer(source.cells, block * source.stride)
             old, new = load(a, DENSITY * width, width), load(b, DENSITY * width, width)
             rho = fma(new - old, weight, old)
             share = product(new / rho, weight)

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastphys._core.arrays import Array
 from fastphys._core.cuda import each
-from fastphys._core.inputs import Array
 from fastphys._core.memory import Pointer, pointer, stack
 from fastphys._core.simd import maximum
 from fastphys.hydro._bundles import DENSEST, MACH2, RATE, cell_surveyor, mixer
@@ -88,11 +88,9 @@ def sweep_kernels(
 ) -> tuple[Callable[..., None], ...]:
     """``find_ghosts``, ``sweep_cell`` and ``rescue_pencil``."""
     real, ndim, ghosts, species = scheme.real, scheme.ndim, scheme.ghosts, variables - scheme.fields
-    (fetch, keep), rows, work_size = (
-        _movers(ndim, variables),
-        variables - FAILED,
-        scheme.work_rows[-1],
-    )
+    fetch, keep = _movers(ndim, variables)
+    rows = variables - FAILED
+    work_size = scheme.work_rows[-1]
     fill, solve, rescue = ghost_filler(scheme), chunk_solver(scheme), pencil_rescuer(scheme)
     reach = max(ghosts, 3)  # of the cells at each end that decide its ghosts
     ends_size, window_size = rows * 2 * (reach + ghosts), rows * (1 + 2 * ghosts)

@@ -6,9 +6,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from fastphys._core.arrays import Array
 from fastphys._core.cuda import SUMMING_THREADS
 from fastphys._core.device import Module, cupy
-from fastphys._core.inputs import Array
 from fastphys.hydro._bundles import DENSEST, RATE
 from fastphys.hydro._cuda import Line, Mixture, Terms, cell_kernels, sweep_kernels
 from fastphys.hydro._layout import AXIS, DENSITY, FAILED, PRESSURE, REFLECT, VELOCITY, Scheme

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from fastphys._core.arrays import Array
 from fastphys._core.errors import MOST_STEPS
-from fastphys._core.inputs import Array
 from fastphys._core.jit import jitable, kernel, subroutine
 from fastphys._core.memory import pointer
 from fastphys._core.pool import spread

@@ -71,10 +71,8 @@ def _linear_faces(scheme: Scheme) -> Callable[..., None]:
     def limited(strip: Strip, variable: int, i: int) -> tuple[Lanes, Lanes]:
         values = row(strip, variable)
         centre = load(values, i, width)
-        behind, ahead = (
-            load(values, i - strip.spacing, width),
-            load(values, i + strip.spacing, width),
-        )
+        behind = load(values, i - strip.spacing, width)
+        ahead = load(values, i + strip.spacing, width)
         return centre, half_slope(centre - behind, ahead - centre)
 
     @subroutine
@@ -117,10 +115,8 @@ def _weno_faces(scheme: Scheme) -> Callable[..., None]:
             background = smooth_part(swell) + smooth_part(push)
             for variable in range(VELOCITY + 1, fields):
                 background += smooth_part(_scaled(rises(row(strip, variable), i, step), per_c))
-            ahead, back = (
-                weno(_plus(squeeze, 1, push), background),
-                weno(_plus(squeeze, -1, push), background),
-            )
+            ahead = weno(_plus(squeeze, 1, push), background)
+            back = weno(_plus(squeeze, -1, push), background)
             entropy = weno(_plus(swell, -1, squeeze), background)
             low, high = product(ahead[0] + back[0], 0.5), product(ahead[1] + back[1], 0.5)
             write(out, PRESSURE, p, fma(stiffness, low, p), fma(stiffness, high, p))

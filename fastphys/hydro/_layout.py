@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastphys._core.inputs import Real
+from fastphys._core.arrays import Real
 from fastphys._core.jit import jitable
 from fastphys._core.memory import Pointer, pointer
 

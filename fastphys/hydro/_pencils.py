@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from fastphys._core.inputs import Array
+from fastphys._core.arrays import Array
 from fastphys._core.jit import jitable, keep_small, subroutine
 from fastphys._core.memory import Pointer, load, pointer, stack, store
 from fastphys._core.simd import fma, like, product

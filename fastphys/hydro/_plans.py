@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastphys._core.inputs import Array
+from fastphys._core.arrays import Array
 
 SWEEP, MIX, COPY, SURVEY = range(4)
 IDLE = -1

@@ -6,18 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastphys._core.arrays import Array, Real, Shape, require_memory
 from fastphys._core.device import Module, module_of
 from fastphys._core.inputs import (
-    Array,
-    Real,
-    Shape,
     as_choice,
     as_number,
     as_numbers,
     as_sides,
     refuse_entry,
     require_finite,
-    require_memory,
     require_non_negative,
 )
 from fastphys._core.ranks import Ranks

@@ -11,10 +11,10 @@ from itertools import groupby
 
 import numpy as np
 
+from fastphys._core.arrays import Array
+from fastphys._core.copies import copy_into
 from fastphys._core.errors import StepError
-from fastphys._core.inputs import Array
 from fastphys._core.slabs import Slabs, Window
-from fastphys._core.threads import copy_into
 from fastphys.hydro._layout import FAILURES, OUTFLOW, PERIODIC
 from fastphys.hydro._plans import SURVEY, SWEEP, Task
 from fastphys.hydro._stepping import Engine, PythonEngine, hopeless_error

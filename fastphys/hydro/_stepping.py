@@ -6,8 +6,8 @@ from weakref import WeakSet
 
 import numpy as np
 
+from fastphys._core.arrays import Array
 from fastphys._core.errors import StepError
-from fastphys._core.inputs import Array
 from fastphys._core.threads import BATCH_SECONDS, share_count, with_team
 from fastphys.hydro._driver import FINDINGS, driver, next_step
 from fastphys.hydro._plans import IDLE, Steps, Task, both_steps, plan

@@ -6,8 +6,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from fastphys._core.arrays import Array, Real, Shape, aligned_empty, largest, read_only
 from fastphys._core.device import Module
-from fastphys._core.inputs import Array, Real, Shape, aligned_empty, as_input
+from fastphys._core.inputs import as_input
 from fastphys._core.ranks import ALONE
 from fastphys._core.slabs import Slabs
 from fastphys._core.threads import thread_count
@@ -178,6 +179,20 @@ class Store:
         """Fill the contiguous `out` with a variable over `unit`."""
         self._transfer(GET, variable, out, self.unit(variable) / unit)
         return out
+
+    def read(self, variables: range) -> Array:
+        """For users: in the gas's dtype, or in float64 if they don't fit it."""
+        real = self.scheme.real
+        may_not_fit = any(not 2**-40 < self.unit(variable) < 2**40 for variable in variables)
+        values = self.xp.empty((len(variables), *self.shape), np.float64 if may_not_fit else real)
+        for variable, out in zip(variables, values):
+            self.get(variable, out)
+        if values.dtype != real:
+            peak, limits = largest(values), np.finfo(real)
+            least = float(values.min()) if variables.start < VELOCITY else peak or 1
+            if float(limits.tiny) <= least and peak <= float(limits.max):
+                values = values.astype(real)
+        return read_only(values) if self.xp is np else values
 
     def _highest(self) -> Array:
         findings = np.zeros((thread_count(), FINDINGS))

@@ -56,10 +56,8 @@ def _cold_pressure(scheme: Scheme) -> Callable[..., Lanes]:
         chosen = euler.is_cold(rho, p, gamma, fastest) & (~(shocked | rough) | lost)
         if sweep.desperate:
             chosen = chosen | lost
-        (u_in, p_in), (u_out, p_out) = (
-            through_face(work, j - step, step),
-            through_face(work, j, step),
-        )
+        u_in, p_in = through_face(work, j - step, step)
+        u_out, p_out = through_face(work, j, step)
         faces = pointer(work, PRESSURE * pitch + j)
         p_mid = (load(faces, low, width) + load(faces, high, width)) * like(p, 0.5)
         internal = euler.adiabatic(p, p_mid, p_in - p_out, u_in - u_out, ratio, gamma)
@@ -85,11 +83,9 @@ def update_loop(scheme: Scheme) -> Callable[..., int]:
 
     @jitable
     def in_shock(strip: Strip, i: int) -> Lanes:
-        u, p, step = (
-            pointer(row(strip, VELOCITY), i),
-            pointer(row(strip, PRESSURE), i),
-            strip.spacing,
-        )
+        u = pointer(row(strip, VELOCITY), i)
+        p = pointer(row(strip, PRESSURE), i)
+        step = strip.spacing
         converging = load(u, step, width) < load(u, -step, width)
         return converging & euler.is_steep(load(p, -step, width), load(p, step, width))
 
@@ -104,10 +100,8 @@ def update_loop(scheme: Scheme) -> Callable[..., int]:
             rho = load(row(strip, DENSITY), i, width) + mass
             per_rho, kinetic, u = like(rho, 1) / rho, like(rho, 0), rho
             for variable in range(VELOCITY, fields):
-                old, momentum = (
-                    load(row(strip, variable), i, width),
-                    gain(flux, variable, step, ratio),
-                )
+                old = load(row(strip, variable), i, width)
+                momentum = gain(flux, variable, step, ratio)
                 v, gained = euler.accelerated(old, momentum, mass, per_rho)
                 store(block, slot(variable, sweep.component, ndim) * width, v)
                 kinetic, u = (gained, v) if variable == VELOCITY else (kinetic + gained, u)

@@ -6,15 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastphys._core.inputs import (
-    Array,
-    as_number,
-    as_numbers,
-    narrowed,
-    real_of,
-    refusing_overflow,
-    require_finite,
-)
+from fastphys._core.arrays import Array, narrowed, real_of
+from fastphys._core.inputs import as_number, as_numbers, refusing_overflow, require_finite
 
 _State = tuple[float, float, float]
 

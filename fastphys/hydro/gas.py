@@ -1,39 +1,20 @@
 """An ideal gas on a uniform grid."""
 
 import math
-from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastphys._core.device import Module, as_device, module_of, moved, name_of
+from fastphys._core.arrays import Array, Shape, read_only
+from fastphys._core.device import as_device, module_of, moved, name_of
 from fastphys._core.errors import StepError
-from fastphys._core.inputs import (
-    Array,
-    Real,
-    Shape,
-    as_number,
-    largest,
-    read_only,
-    real_of,
-)
+from fastphys._core.inputs import as_number
 from fastphys._core.ranks import ALONE, Ranks, as_ranks, shared_real
-from fastphys._core.slabs import Slabs
-from fastphys.hydro._cuda_store import GpuEngine, GpuStore
 from fastphys.hydro._layout import DENSITY, PRESSURE, VELOCITY
-from fastphys.hydro._setup import (
-    Settings,
-    Units,
-    as_fields,
-    as_grid,
-    as_settings,
-    as_variable,
-    check_and_choose_units,
-    require_room,
-)
-from fastphys.hydro._slabs import SlabEngine
+from fastphys.hydro._making import exact_state, filled_store, new_engine, restored_store
+from fastphys.hydro._setup import as_fields, as_grid, as_settings
 from fastphys.hydro._stepping import Engine
 from fastphys.hydro._store import Store
 from fastphys.hydro.boundaries import Boundaries
@@ -92,8 +73,8 @@ class Gas:
             settings = as_settings(
                 grid.ndim, species, box, gamma, boundary, riemann, reconstruction, cfl
             )
-            store = _filled_store(ranks, grid.shape, fields, shared_real(ranks, grid), settings)
-        self._own(_new_engine(store))
+            store = filled_store(ranks, grid.shape, fields, shared_real(ranks, grid), settings)
+        self._own(new_engine(store))
 
     def _own(self, engine: Engine) -> Self:
         engine.owners.add(self)
@@ -104,7 +85,7 @@ class Gas:
         """The engine, made this gas's alone."""
         engine, store = self._engine, self._engine.settled()
         if len(engine.owners) > 1:
-            self._own(_new_engine(store.copy()))
+            self._own(new_engine(store.copy()))
             engine.owners.discard(self)
         return self._engine
 
@@ -122,35 +103,25 @@ class Gas:
     def _ranks(self) -> Ranks:
         return self._engine._store.slabs.ranks
 
-    def _read(self, variables: range) -> Array:
-        """In the gas's dtype, or in float64 if they don't fit it."""
-        store, real = self._store, self._store.scheme.real
-        may_not_fit = any(not 2**-40 < store.unit(variable) < 2**40 for variable in variables)
-        values = store.xp.empty((len(variables), *store.shape), np.float64 if may_not_fit else real)
-        for variable, out in zip(variables, values):
-            store.get(variable, out)
-        if values.dtype != real:
-            peak, limits = largest(values), np.finfo(real)
-            least = float(values.min()) if variables.start < VELOCITY else peak or 1
-            if float(limits.tiny) <= least and peak <= float(limits.max):
-                values = values.astype(real)
-        return read_only(values) if store.xp is np else values
-
     @property
     def density(self) -> Array:
-        return self._read(range(DENSITY, DENSITY + 1))[0]
+        """The mass per volume in each cell."""
+        return self._store.read(range(DENSITY, DENSITY + 1))[0]
 
     @property
     def pressure(self) -> Array:
-        return self._read(range(PRESSURE, PRESSURE + 1))[0]
+        """The thermal pressure in each cell."""
+        return self._store.read(range(PRESSURE, PRESSURE + 1))[0]
 
     @property
     def velocity(self) -> Array:
-        return self._read(range(VELOCITY, self._store.scheme.fields))
+        """(ndim, *grid)."""
+        return self._store.read(range(VELOCITY, self._store.scheme.fields))
 
     @property
     def scalars(self) -> Array:
-        return self._read(range(self._store.scheme.fields, self._store.variables))
+        """(n, *grid) of mass fractions; n is 0 without any."""
+        return self._store.read(range(self._store.scheme.fields, self._store.variables))
 
     @property
     def centers(self) -> tuple[Array, ...]:
@@ -161,6 +132,7 @@ class Gas:
 
     @property
     def time(self) -> float:
+        """The time that the steps have covered, from 0 or from that of a `Simulation`."""
         return float(self._store.status["time"])
 
     @property
@@ -170,10 +142,12 @@ class Gas:
 
     @property
     def box(self) -> tuple[float, ...]:
+        """The whole box's length along each axis."""
         return self._store.settings.box
 
     @property
     def gamma(self) -> float:
+        """The ratio of specific heats."""
         return self._store.settings.gamma
 
     @property
@@ -251,57 +225,19 @@ class Gas:
             variables = as_fields(old.shape, old.xp, *values)
             species = len(variables) - old.scheme.fields
             settings = as_settings(len(old.shape), species, *old.settings)
-            store = _filled_store(ranks, old.shape, variables, old.scheme.real, settings)
+            store = filled_store(ranks, old.shape, variables, old.scheme.real, settings)
         store.arrays[1][...] = old.arrays[1]
         kept = "time", "parity", *(() if fields.keys() - {"scalars"} else ("dual_energy",))
         for name in kept:
             store.status[name] = old.status[name]
-        return object.__new__(type(self))._own(_new_engine(store))
-
-    def _facts(self) -> dict[str, Any]:
-        """All of the exact state that is not an array."""
-        store = self._store
-        progress = {name: store.status[name].item() for name in ("time", "parity", "dual_energy")}
-        return {"settings": store.settings._asdict(), "units": store.units, "status": progress}
-
-    def _exact_variables(self) -> Iterator[Array]:
-        """The variables as they are kept, in the units of `_facts`."""
-        store = self._store
-        for variable in range(store.variables):
-            yield store.field(variable, store.unit(variable))
+        return object.__new__(type(self))._own(new_engine(store))
 
     @classmethod
-    def _restored(
-        cls,
-        facts: dict[str, Any],
-        variables: Sequence[Any],
-        shocks: Any,
-        slabs: Slabs,
-        device: str = "cpu",
-    ) -> Self:
-        """The gas of an exact state. Of each variable, only the slab is read, in its turn."""
-        shape, real = (slabs.thickness, *shocks.shape[1:]), real_of(np.empty(0, variables[0].dtype))
-        species = len(variables) - VELOCITY - len(shape)
-        settings = as_settings(len(shape), species, **facts["settings"])
-        require_room(shape, len(variables), real, settings.reconstruction)
-        xp = as_device(device)
-        store = _kind_of_store(xp)(
-            slabs, shape, len(variables), real, settings, Units(*facts["units"])
-        )
-        for variable, values in enumerate(variables):
-            field = as_variable(values[slabs.own].reshape(shape), variable, shape)
-            store.put(variable, moved(field, xp), store.unit(variable))
-        store.set_shocks(moved(shocks[slabs.own], xp))
-        store.survey()
-        for name in "time", "parity", "dual_energy":
-            store.status[name] = facts["status"][name]
-        return object.__new__(cls)._own(_new_engine(store))
-
-    def _state(self) -> tuple[Any, ...]:
-        return self._facts(), list(self._exact_variables()), self._store.shocks(), self._store.slabs
+    def _restored(cls, *state: Any) -> Self:
+        return object.__new__(cls)._own(new_engine(restored_store(*state)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._restored, (*self._state(), self.device)
+        return self._restored, (*exact_state(self._store), self.device)
 
     @property
     def device(self) -> str:
@@ -314,8 +250,7 @@ class Gas:
             return self.__copy__()
         if self._ranks is not ALONE:
             raise TypeError("device is 'cuda', and gas with comm has no GPU path")
-        facts, variables, shocks, slabs = self._state()
-        return self._restored(facts, variables, shocks, slabs, name_of(xp))
+        return self._restored(*exact_state(self._store), name_of(xp))
 
     def __repr__(self) -> str:
         store = self._engine._store
@@ -323,31 +258,6 @@ class Gas:
         return (
             f"<Gas: {grid} cells in {store.scheme.real.__name__} at time {store.status['time']:g}>"
         )
-
-
-def _kind_of_store(xp: Module) -> type[Store]:
-    return Store if xp is np else GpuStore
-
-
-def _new_engine(store: Store) -> Engine:
-    if store.xp is not np:
-        return GpuEngine(store)
-    return Engine(store) if store.slabs.ranks.size == 1 else SlabEngine(store)
-
-
-def _filled_store(
-    ranks: Ranks, shape: Shape, fields: list[Array], real: Real, settings: Settings
-) -> Store:
-    ranks.require_same(**{"the shape across x": shape[1:], "the count of fields": len(fields)})
-    ranks.require_same(**settings._asdict())
-    require_room(shape, len(fields), real, settings.reconstruction)
-    units = check_and_choose_units(fields, settings, real, ranks)
-    kind = _kind_of_store(module_of(fields[DENSITY]))
-    store = kind(Slabs.given(ranks, shape[0]), shape, len(fields), real, settings, units)
-    for variable, values in enumerate(fields):
-        store.put(variable, values)
-    store.survey()
-    return store
 
 
 def _as_duration(value: float, name: str) -> float:

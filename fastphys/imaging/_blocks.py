@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fastphys._core.inputs import Array, Real, aligned_empty
+from fastphys._core.arrays import Array, Real, aligned_zeros
 from fastphys._core.jit import jitable, kernel, subroutine
 from fastphys._core.memory import load, pointer, prefetch, stack, store
 from fastphys._core.pool import spread
@@ -135,8 +135,7 @@ class Blocks:
         slots, starts = np.zeros(columns + height, np.int32), np.zeros(count + 1, np.intp)
         step = max(int(BATCH_SECONDS * count / (5e-9 * matrix.nnz + 1e-3)), 1)
         for fills in False, True:
-            runs = aligned_empty((starts[-1] + 1, height), real)
-            runs.fill(0)
+            runs = aligned_zeros((starts[-1] + 1, height), real)
             blocks = np.zeros(len(runs), matrix.indices.dtype), runs
             for first in range(0, count, step):
                 _gather_diagonals(

@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastphys._core.arrays import Array, Real, Shape
 from fastphys._core.fft import lanewise
-from fastphys._core.inputs import Array, Real, Shape
 from fastphys._core.target import lanes
 from fastphys.imaging._geometry import Axis, Geometry
 from fastphys.imaging._spatial import PATCHES
 
-CYCLES_A_SECOND = 3e9
 _WORTH_THREADS = 5e4
 _A_TAP = {"direct": 0.56, "sparse": 0.95}  # for a vector of outputs
 _COPY = 3.0  # for a vector of a window or of outputs

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from fastphys._core.arrays import Array, Real, Shape, real_of
 from fastphys._core.cuda import each
 from fastphys._core.device import cupy
 from fastphys._core.fft import quick_size
-from fastphys._core.inputs import Array, Real, Shape, real_of
 from fastphys._core.memory import pointer, stack
 from fastphys._core.simd import fma, like
 from fastphys.imaging._geometry import NOTHING, ON_SOURCE, ON_TARGET, Geometry, Layer

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastphys._core.inputs import Array, Real
+from fastphys._core.arrays import Array, Real
 from fastphys._core.jit import jitable, kernel, subroutine
 from fastphys._core.memory import carve, pointer
 from fastphys._core.pool import spread
@@ -25,8 +25,10 @@ def _spatial_share(real: Real, method: str) -> Callable[..., None]:
     ) -> None:
         tile = carve(scratch, shares + share * work.tiling.lines, real)
         start, stop = portion(share, shares, 0, len(jobs))
+        found = carve(scratch, share, np.float64)
         for number in range(start, stop):
-            run(work, jobs[number], tile, carve(scratch, share, np.float64))
+            if found[ENERGY] == 0:
+                run(work, jobs[number], tile, found)
 
     return run_share
 
@@ -47,7 +49,7 @@ def _spectral_share(real: Real) -> Callable[..., None]:
         start, stop = (0, 1) if together else portion(share, shares, 0, len(jobs))
         team, found = (share, shares) if together else (0, 1), carve(scratch, owner, np.float64)
         for number in range(start, stop):
-            for stage in range(first, last):
+            for stage in range(first, last if together or found[ENERGY] == 0 else first):
                 run(work, jobs[number], stage, team, (tile, strip), found, captures)
 
     return run_share
@@ -55,7 +57,7 @@ def _spectral_share(real: Real) -> Callable[..., None]:
 
 @cache
 def tile_kernel(real: Real, method: str) -> Callable[..., bool]:
-    """It returns False if the source had a pixel that is not finite, or whose square is not."""
+    """It gives up and returns False at a pixel that is not finite, or whose square is not."""
     run_share = _spectral_share(real) if method == "fft" else _spatial_share(real, method)
 
     def run_tiles(
@@ -84,11 +86,9 @@ def tile_kernel(real: Real, method: str) -> Callable[..., bool]:
             scale,
             is_positive,
         )
-        found, captures, together = (
-            carve(scratch, 0, np.float64),
-            not len(target),
-            tiling[0].together,
-        )
+        found = carve(scratch, 0, np.float64)
+        captures = not len(target)
+        together = tiling[0].together
         for share in range(shares):
             found[share * FINDINGS + ENERGY] = 0
         stages = ROWS + 1 if captures else STAGES

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from fastphys._core.arrays import Array
 from fastphys._core.cuda import SUMMING_THREADS, each
 from fastphys._core.device import cupy, on_gpu
-from fastphys._core.inputs import Array
 from fastphys._core.jit import jitable
 from fastphys._core.memory import load
 from fastphys._core.simd import Lanes, lane_sum, like
@@ -16,10 +16,6 @@ from fastphys._core.threads import parallel
 LANES = 16
 _CHUNK = 256 * LANES  # float32 sums of this many are still accurate
 _SECONDS_A_NUMBER = 2e-10
-
-
-def padded_size(size: int) -> int:
-    return -(-size // LANES) * LANES
 
 
 @jitable
@@ -73,3 +69,15 @@ def elementwise(formula: Callable[..., Any]) -> Callable[..., tuple[float, float
         return first, second
 
     return run
+
+
+def dot(a: Array, b: Array) -> float:
+    """The real part of the product of two contiguous arrays. BLAS's threads would fight ours."""
+    x, y = (array.reshape(-1).view(array.real.dtype) for array in (a, b))
+    whole = len(x) - len(x) % LANES
+    return _dot(x[:whole], y[:whole])[0] + float((x[whole:] * y[whole:]).sum())
+
+
+@elementwise
+def _dot(i: int, a: Array, b: Array) -> Any:
+    return at(a, i) * at(b, i), 0.0

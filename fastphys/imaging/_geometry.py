@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastphys._core.inputs import Array, Shape, require_memory
+from fastphys._core.arrays import Array, Shape, require_memory
 
 #: np.pad's name for each boundary that repeats pixels.
 PAD_MODES = {"wrap": "wrap", "reflect": "symmetric", "mirror": "reflect", "nearest": "edge"}

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from fastphys._core.arrays import Array, Real, aligned_empty, require_memory
 from fastphys._core.fft import lanewise
-from fastphys._core.inputs import Array, Real, aligned_empty, require_memory
 from fastphys._core.target import lanes
-from fastphys._core.threads import batches, with_team
-from fastphys.imaging._costs import CYCLES_A_SECOND, Choice, choose, is_folded, outputs_a_tile
+from fastphys._core.threads import CYCLES_A_SECOND, batches, with_team
+from fastphys.imaging._costs import Choice, choose, is_folded, outputs_a_tile
 from fastphys.imaging._driver import tile_kernel
 from fastphys.imaging._geometry import Geometry, Layer, plain_axis
 from fastphys.imaging._spatial import PATCHES
@@ -140,11 +140,12 @@ class Plan:
         """From a flat source to a flat target. False if that may be spoilt: see `tile_kernel`."""
         if self.adds:
             target.fill(0)
-        scratch, (table, kernels), is_finite = np.empty(self._scratch), prepared, True
+        scratch, (table, kernels) = np.empty(self._scratch), prepared
         for jobs in self._batches:
             job = self._tiling, table, self._factors, jobs, kernels, is_positive, source, target
-            is_finite &= with_team(self._run, self.choice.shares, *job, scratch, scale)
-        return is_finite
+            if not with_team(self._run, self.choice.shares, *job, scratch, scale):
+                return False
+        return True
 
 
 @lru_cache(maxsize=16)

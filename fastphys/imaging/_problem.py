@@ -6,19 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from fastphys._core.arrays import Array, Shape, power_of_two, require_memory, round_up
 from fastphys._core.device import Module, module_of
 from fastphys._core.inputs import (
-    Array,
-    Shape,
     as_count,
     as_numbers,
     asks_to_stop,
-    power_of_two,
+    described,
     require_finite,
-    require_memory,
+    require_kind,
 )
 from fastphys._core.progress import progress_bar
-from fastphys.imaging._elementwise import LANES, padded_size
+from fastphys.imaging._elementwise import LANES
 from fastphys.imaging._filter import restored
 from fastphys.imaging._geometry import lead_of
 from fastphys.imaging.operator import Operator, as_image
@@ -36,6 +35,13 @@ def filled(image: Array) -> Array:
         return image
     nearest = ndimage.distance_transform_edt(missing, return_distances=False, return_indices=True)
     return image[tuple(nearest)]
+
+
+def require_known(observed: Array) -> Array:
+    """Which pixels are not missing, of which there must be some."""
+    if not (known := np.isfinite(observed)).any():
+        raise ValueError("observed has only missing pixels; expected some numbers")
+    return known
 
 
 def as_map(
@@ -64,10 +70,8 @@ class Problem:
         self.op, self._image = op, image
         low, high = float(image.min()), float(image.max())
         #: Which of the frame's pixels are known, or None if all are.
-        self.known = None if math.isfinite(low + high) else np.isfinite(image)
+        self.known = None if math.isfinite(low + high) else require_known(image)
         if self.known is not None:
-            if not self.known.any():
-                raise ValueError("observed has only missing pixels; expected some numbers")
             self._image = np.where(self.known, image, 0)
             low, high = float(self._image.min()), float(self._image.max())
         self.data_unit = power_of_two(max(high, -low))
@@ -76,7 +80,7 @@ class Problem:
     def _open(self, psf: Any, shape: Shape) -> Operator:
         if hasattr(psf, "tocsr") or hasattr(psf, "matvec"):
             raise TypeError(
-                f"op is a {type(psf).__name__}; expected a PSF array or an imaging operator, "
+                f"op is {described(psf)}; expected a PSF array or an imaging operator, "
                 "such as SparsePSF"
             )
         if not 1 <= len(shape) <= 3 or not math.prod(shape):
@@ -88,7 +92,7 @@ class Problem:
 
     def _new(self, shape: Shape, values: Any, unit: float) -> Array:
         size = math.prod(shape)
-        array = self.xp.empty(padded_size(size), self.real)
+        array = self.xp.empty(round_up(size, LANES), self.real)
         array[size:] = 0
         if np.ndim(values) == 0:
             array[:size] = float(values) / unit
@@ -153,8 +157,7 @@ class Problem:
     ) -> Array:
         """The estimate after so many steps; the first of `estimates` is the initial one."""
         iterations = as_count(iterations, "iterations", 0)
-        if callback is not None and not callable(callback):
-            raise TypeError(f"callback is a {type(callback).__name__}; expected a function")
+        require_kind(callback, "callback", Callable | None, "a function")
         with progress_bar(progress) as report:
             scene = next(estimates)
             for done in range(1, iterations + 1):

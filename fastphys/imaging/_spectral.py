@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from fastphys._core.arrays import Real
 from fastphys._core.fft.lanewise import PLAN, times, transformer
-from fastphys._core.inputs import Real
 from fastphys._core.jit import jitable, subroutine
 from fastphys._core.memory import Pointer, load, pointer, prefetch, store, transpose
 from fastphys._core.target import lanes

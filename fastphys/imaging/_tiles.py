@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastphys._core.inputs import Array, Real
+from fastphys._core.arrays import Array, Real
 from fastphys._core.jit import jitable, subroutine
 from fastphys._core.memory import Pointer, load, pointer, prefetch, store
 from fastphys._core.simd import fma, lane_max, lane_sum, like, maximum
@@ -120,10 +120,8 @@ def window_loader(real: Real, finds_depth: bool) -> Callable[..., None]:
         zero, edge_depth, edge_energy = like(load(tile, 0, width), 0), real(0), real(0)
         z, row = divmod(start, rows)
         for _ in range(start, stop):
-            line, (y, x, count) = (
-                pointer(tile, z * tiling.plane + row * tiling.pitch),
-                _place(tiling, job, row),
-            )
+            line = pointer(tile, z * tiling.plane + row * tiling.pitch)
+            y, x, count = _place(tiling, job, row)
             from_z = work.table[tiling.reads[0] + job.start[0] + z] if z < planes else NOTHING
             from_y = work.table[tiling.reads[1] + y] if row < height else NOTHING
             count = min(count + taps[2] - 1, columns) if min(from_z, from_y) != NOTHING else 0
@@ -153,10 +151,8 @@ def window_loader(real: Real, finds_depth: bool) -> Callable[..., None]:
                 for i in range(low, low if is_blank else high):
                     if reads_x[x + i] != NOTHING:
                         value = pixels[reads_x[x + i]]
-                        edge_depth, edge_energy = (
-                            max(edge_depth, -value),
-                            edge_energy + value * value,
-                        )
+                        edge_depth = max(edge_depth, -value)
+                        edge_energy = edge_energy + value * value
                         line[i] = (
                             value * along_y * along_x[reads_x[x + i]] if is_weighted else value
                         )
@@ -198,17 +194,13 @@ def tile_storer(real: Real) -> Callable[..., None]:
         work: Work, job: Any, tile: Pointer, start: int, stop: int, floor: float
     ) -> None:
         tiling, rows = work.tiling, rows_of(work.tiling, job)
-        is_weighted, ahead = (
-            tiling.weighting == ON_TARGET,
-            _ROWS_AHEAD * (tiling.fold or tiling.target[2]),
-        )
+        is_weighted = tiling.weighting == ON_TARGET
+        ahead = _ROWS_AHEAD * (tiling.fold or tiling.target[2])
         z, row = divmod(start, rows)
         for _ in range(start, stop):
             y, x, count = _place(tiling, job, row)
-            line, out = (
-                pointer(tile, z * tiling.plane + row * tiling.pitch),
-                target_of(work, job, z, y, x),
-            )
+            line = pointer(tile, z * tiling.plane + row * tiling.pitch)
+            out = target_of(work, job, z, y, x)
             along_y, along_x = real(1), work.factors
             if is_weighted:
                 along_y, along_x = _weights(work, job, tiling.target, y)

@@ -7,19 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastphys._core.arrays import Array, largest, power_of_two, round_up
 from fastphys._core.device import require_cpu
-from fastphys._core.inputs import (
-    Array,
-    as_flag,
-    as_number,
-    largest,
-    power_of_two,
-    require_non_negative,
-)
+from fastphys._core.inputs import as_flag, as_non_negative, require_non_negative
 from fastphys._core.jit import jitable
 from fastphys._core.memory import store
 from fastphys._core.simd import Lanes, fma, like, maximum, minimum, sqrt
-from fastphys.imaging._elementwise import at, elementwise, level_at, padded_size
+from fastphys.imaging._elementwise import LANES, at, elementwise, level_at
 from fastphys.imaging._problem import Callback, Problem, as_map
 
 _MOST_INNER = 30  # steps on the total variation, in one of FISTA's
@@ -115,7 +109,7 @@ class _Fista:
         )
         self._tv, self._l1 = (x / unit / problem.data_unit / problem.op._unit for x in (tv, l1))
         shape = problem.op.input_shape
-        self._margin = padded_size(math.prod(shape[1:])) if tv else 0
+        self._margin = round_up(math.prod(shape[1:]), LANES) if tv else 0
         if tv:
             axes = [axis for axis in range(len(shape)) if shape[axis] > 1] or [0]
             places = np.indices(shape, sparse=True)
@@ -190,12 +184,6 @@ class _Fista:
             model, old_model, new_model = new_model, model, old_model
 
 
-def _as_strength(value: float, name: str) -> float:
-    if (strength := as_number(value, name)) < 0:
-        raise ValueError(f"{name} is {strength}; expected zero or more")
-    return strength
-
-
 def deconvolve(
     observed: ArrayLike,
     op: Any,
@@ -219,7 +207,8 @@ def deconvolve(
     require_cpu(observed, "observed", "deconvolve")
     problem = Problem(observed, op)
     floor = 0.0 if as_flag(nonnegative, "nonnegative") else -math.inf
-    solver = _Fista(problem, _as_strength(tv, "tv"), _as_strength(l1, "l1"), weights, background)
+    tv, l1 = as_non_negative(tv, "tv"), as_non_negative(l1, "l1")
+    solver = _Fista(problem, tv, l1, weights, background)
     if initial is None:
         start = solver.flat_start()
     else:

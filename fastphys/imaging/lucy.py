@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastphys._core.inputs import Array, as_flag, require_non_negative
+from fastphys._core.arrays import Array
+from fastphys._core.inputs import as_flag, require_non_negative
 from fastphys._core.memory import store
 from fastphys._core.simd import fma, like, maximum, select
 from fastphys.imaging._elementwise import at, elementwise, level_at

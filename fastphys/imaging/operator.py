@@ -8,20 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.sparse.linalg import LinearOperator
 
+from fastphys._core.arrays import Array, Real, Shape, largest, power_of_two, real_of, require_memory
 from fastphys._core.device import module_of, on_gpu, to_host
-from fastphys._core.inputs import (
-    Array,
-    Real,
-    Shape,
-    as_input,
-    as_numbers,
-    is_ready,
-    largest,
-    power_of_two,
-    real_of,
-    require_finite,
-    require_memory,
-)
+from fastphys._core.inputs import as_input, as_numbers, is_ready, require_finite
 from fastphys.imaging._filter import ORDINARY, run_with_care
 
 
@@ -63,10 +52,12 @@ class Operator(LinearOperator):
 
     @property
     def input_shape(self) -> Shape:
+        """The shape of the scene that `apply` takes."""
         return self._shapes[0]
 
     @property
     def output_shape(self) -> Shape:
+        """The shape of the frame that it gives."""
         return self._shapes[1]
 
     def _run(self, adjoint: bool, source: Array, target: Array, scale: float) -> bool:

@@ -5,15 +5,8 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastphys._core.inputs import (
-    Array,
-    Shape,
-    as_number,
-    as_per_axis,
-    as_shape,
-    refusing_overflow,
-    require_memory,
-)
+from fastphys._core.arrays import Array, Shape, require_memory
+from fastphys._core.inputs import as_number, as_per_axis, as_shape, refusing_overflow
 
 _MOST_ANGLES = 4000
 _SAMPLES_A_WAVE = 200  # of the radial profile, between which it is interpolated

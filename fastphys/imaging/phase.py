@@ -2,26 +2,23 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastphys._core import fft
+from fastphys._core.arrays import Array, require_memory
 from fastphys._core.device import require_cpu
 from fastphys._core.inputs import (
-    Array,
     as_count,
     as_flag,
     as_number,
     as_numbers,
     refusing_overflow,
     require_finite,
-    require_memory,
 )
 from fastphys._core.progress import progress_bar
 from fastphys.imaging import optics
-from fastphys.imaging._problem import filled
+from fastphys.imaging._phase_fit import Fit
 from fastphys.imaging.operator import as_image
 
 _MOST_TERMS = 200
@@ -40,136 +37,6 @@ class Retrieval:
     def transmission(self) -> Array:
         """The complex wave that leaves the sample."""
         return self.amplitude * np.exp(1j * self.phase)
-
-
-class _Fit:
-    """The misfit of amplitudes, as a function of the sample's logarithm and the aberrations.
-
-    Defocus shows long waves of phase only faintly. So the unknowns are changes from the present
-    estimate, each wave scaled by how well a weak sample's would show.
-    """
-
-    def __init__(self, amplitudes: Array, turns: Array, pupil: Array, terms: Array) -> None:
-        self._seen = np.isfinite(amplitudes)
-        self._amplitudes, self._terms = np.nan_to_num([*map(filled, amplitudes)], nan=1), terms
-        self._turns, self._pupil = turns, pupil
-        self._carry = (pupil * np.exp(1j * turns)).astype(np.result_type(amplitudes, np.complex64))
-        self._half = np.s_[..., : pupil.shape[1] // 2 + 1]
-        self._k = np.fft.fftfreq(pupil.shape[0])[:, None], np.fft.rfftfreq(pupil.shape[1])
-        self._k2 = self._k[0] ** 2 + self._k[1] ** 2 + 1e-30  # in cycles a pixel
-        self._is_odd = np.array([optics.zernike_orders(4 + j)[1] % 2 for j in range(len(terms))])
-        self.logarithm = np.zeros(pupil.shape, complex)
-        self.aberrations = np.zeros(len(terms))
-
-    def _evaluate(self, logarithm: Array, aberrations: Array) -> tuple[float, Array, Array]:
-        """Half the squared misfit, and its gradients."""
-        kind = self._carry.dtype
-        sample = np.exp(logarithm.real.clip(max=10).astype(kind) + 1j * logarithm.imag.astype(kind))
-        lens = (
-            np.exp(1j * np.tensordot(aberrations, self._terms, 1)).astype(kind)
-            if len(aberrations)
-            else 1
-        )
-        modes = fft.fftn(sample) * lens
-        total, back = 0.0, np.zeros_like(modes)
-        for carry, amplitude, seen in zip(self._carry, self._amplitudes, self._seen):
-            wave = fft.ifftn(modes * carry)
-            size = np.abs(wave)
-            error = (size - amplitude) * seen
-            total += float(np.square(error).sum(dtype=np.float64)) / 2
-            wave *= error / (size + 1e-20)
-            back += fft.fftn(wave) * carry.conj()
-        by_terms = np.tensordot(self._terms, (back * modes.conj()).imag, 2) / modes.size
-        return total, fft.ifftn(back * np.conj(lens)) * sample.conj(), by_terms
-
-    def _gains(self, frees_amplitude: bool) -> list[Array]:
-        turns, pupil = self._turns[self._half], self._pupil[self._half]
-        of_phase, of_amplitude = (np.square(wave(turns)).sum(axis=0) for wave in (np.sin, np.cos))
-        # A long wave also shows by shifting the sample's own pattern, by this many pixels.
-        for image, shift in zip(self._amplitudes, turns / (np.pi * np.sqrt(self._k2))):
-            slope2 = sum(np.mean((image - np.roll(image, 2, axis)) ** 2) for axis in (0, 1)) / 4
-            of_phase += 1 / (1 / (slope2 * shift**2 + 1e-12) + 1 / (image.var() + 1e-12))
-        gains = [pupil / np.sqrt(of_phase + 1e-9)]
-        gains[0][0, 0] = 0
-        return gains + [pupil / np.sqrt(of_amplitude + 0.1 * len(turns))] * frees_amplitude
-
-    def start_from_transport(self, frees_amplitude: bool) -> None:
-        """The long waves, from how light flows sideways, which is linear in a strong phase too
-        (Teague 1983). Each image counts for the waves that it has not yet turned by a radian.
-        """
-        turns, shape = self._turns[self._half], self._pupil.shape
-        modes = np.array([fft.rfftn(image**2) for image in self._amplitudes])
-        weights = np.exp(-(turns**2))
-        total, doubt = weights.sum(axis=0) + 1e-30, 0.01 * (1 - weights.min(axis=0)) ** 2 + 1e-12
-        middle = (weights * turns).sum(axis=0) / total * frees_amplitude
-        slopes = (weights * (turns - middle) * modes).sum(axis=0)
-        slopes /= (weights * (turns - middle) ** 2).sum(axis=0) + doubt
-        if frees_amplitude:
-            focused = (weights * (modes - slopes * turns)).sum(axis=0) / (total + doubt)
-            light = fft.irfftn(focused * self._pupil[self._half], shape).clip(0.05)
-            self.logarithm += np.log(light) / 2
-            flows = (fft.irfftn(1j * k * slopes, shape) / light for k in self._k)
-            slopes = sum(-1j * k * fft.rfftn(flow) for k, flow in zip(self._k, flows)) / self._k2
-        self.logarithm += 1j * fft.irfftn(-slopes / 2, shape)
-
-    def _term_gains(self) -> Array:
-        """A matrix that makes the terms independent: on long waves, many look alike."""
-        sample = np.exp(self.logarithm)
-        size = np.abs(fft.fftn(sample - sample.mean())) * math.sqrt(
-            len(self._turns) / 2 / sample.size
-        )
-        strength = np.where(self._is_odd, min(self.logarithm.imag.std(), 1) / 2, 1)
-        bends = (self._terms - self._terms[:, :1, :1]) * size * strength[:, None, None]
-        values, vectors = np.linalg.eigh(np.tensordot(bends, bends, ((1, 2), (1, 2))))
-        return vectors / np.sqrt(values + 1e-3)
-
-    def _skewed(self, field: Array, changes: Array) -> Array:
-        """A weak sample can hide odd aberrations, so the fit changes the two together."""
-        return fft.ifftn(
-            fft.fftn(field) * np.exp(1j * np.tensordot(changes * self._is_odd, self._terms, 1))
-        )
-
-    def improve(self, iterations: int, frees_amplitude: bool, frees_terms: bool, tick: Any) -> None:
-        """By L-BFGS. The mean amplitude is always free."""
-        from scipy.optimize import minimize
-
-        gains, shape, pixels = self._gains(frees_amplitude), self._pupil.shape, self._pupil.size
-        term_gains = self._term_gains() if frees_terms else np.zeros((len(self._terms), 0))
-        mean_gain = self._amplitudes.size**-0.5
-
-        def unpack(unknowns: Array) -> tuple[Array, Array]:
-            fields, (mean, *terms) = np.split(unknowns, [len(gains) * pixels])
-            logarithm = self.logarithm + mean * mean_gain
-            for part, gain, field in zip((1j, 1), gains, fields.reshape(-1, *shape)):
-                logarithm += part * fft.irfftn(fft.rfftn(field) * gain, shape)
-            changes = term_gains @ terms
-            return self._skewed(
-                logarithm, -changes
-            ) if frees_terms else logarithm, self.aberrations + changes
-
-        def objective(unknowns: Array) -> tuple[float, Array]:
-            logarithm, aberrations = unpack(unknowns)
-            total, slope, by_terms = self._evaluate(logarithm, aberrations)
-            if frees_terms:
-                overlap = (fft.fftn(slope).conj() * fft.fftn(logarithm)).imag / pixels
-                by_terms += self._is_odd * np.tensordot(self._terms, overlap, 2)
-                slope = self._skewed(slope, aberrations - self.aberrations)
-            pairs = zip(gains, (slope.imag, slope.real))
-            fields = [fft.irfftn(fft.rfftn(part) * gain, shape).ravel() for gain, part in pairs]
-            return total, np.concatenate(
-                [*fields, [slope.real.sum() * mean_gain], by_terms @ term_gains]
-            )
-
-        start = np.zeros(len(gains) * pixels + 1 + term_gains.shape[1])
-        options = {"maxiter": iterations, "maxcor": 6, "ftol": 0, "gtol": 1e-12}
-        found = minimize(
-            objective, start, jac=True, method="L-BFGS-B", options=options, callback=tick
-        )
-        self.logarithm, self.aberrations = unpack(found.x)
-
-    def misfit(self) -> float:
-        squares = np.square(self._amplitudes * self._seen).sum(dtype=np.float64)
-        return math.sqrt(2 * self._evaluate(self.logarithm, self.aberrations)[0] / squares)
 
 
 def _as_stack(intensities: ArrayLike, defocus: ArrayLike) -> tuple[Array, Array]:
@@ -236,7 +103,7 @@ def retrieve_phase(
         optics.zernike(4 + j, y * pupil / aperture, x * pupil / aperture) for j in range(count)
     ]
     amplitudes = np.sqrt(stack / np.float64(level)).astype(stack.dtype)
-    fit = _Fit(amplitudes, turns, pupil, np.reshape(terms, (count, *pupil.shape)))
+    fit = Fit(amplitudes, turns, pupil, np.reshape(terms, (count, *pupil.shape)))
 
     fit.start_from_transport(not (pure_phase or count))
     # A free amplitude could take up any aberration, so it is let go only once those are found.
@@ -245,8 +112,11 @@ def retrieve_phase(
     with progress_bar(progress) as report:
         total, done = sum(steps for steps, *_ in rounds), iter(range(1, 2**62))
         for options in rounds:
-            fit.improve(*options, lambda _: report and report(next(done) / total, "phase"))
-    phase, amplitude = fit.logarithm.imag, np.exp(fit.logarithm.real) * math.sqrt(level)
+            fit.improve(*options, lambda: report and report(next(done) / total, "phase"))
+    phase, amplitude = (
+        fit.logarithm.imag,
+        np.exp(fit.logarithm.real, dtype=np.float64) * math.sqrt(level),
+    )
     real = stack.dtype
     return Retrieval(
         (phase - phase.mean()).astype(real), amplitude.astype(real), fit.aberrations, fit.misfit()

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastphys._core.arrays import Array, Shape, folded, require_memory
 from fastphys._core.device import module_of, to_host
-from fastphys._core.inputs import Array, Shape, as_choice, as_shape, require_memory
+from fastphys._core.inputs import as_choice, as_shape
 from fastphys.imaging._filter import ORDINARY, Filter, run_with_care
 from fastphys.imaging._geometry import (
     BOUNDARIES,
@@ -107,11 +108,8 @@ class PSF(TiledOperator):
         """Add each margin of the adjoint to the pixels that it repeats."""
         sizes = zip(in_three_axes(self.output_shape), self._psfs.shape[1:])
         for axis, (size, taps) in enumerate(sizes, 1):
-            lead, lines = lead_of(taps), padded.swapaxes(0, axis)
-            pixels = padding(size, lead, taps // 2, self._boundary)
-            for place in *range(lead), *range(lead + size, len(lines)):
-                lines[lead + int(pixels[place])] += lines[place]
-            padded = lines[lead : lead + size].swapaxes(0, axis)
+            pixels = padding(size, lead_of(taps), taps // 2, self._boundary)
+            padded = folded(padded, axis, lead_of(taps), size, pixels.item)
         return padded
 
     def _run(self, adjoint: bool, source: Array, target: Array, scale: float) -> bool:
@@ -120,8 +118,8 @@ class PSF(TiledOperator):
         padded = module_of(source).empty(self._padded(len(source) // self.shape[0]), source.dtype)
         if not self._filter(True).run(source, padded.ravel(), scale):
             return False
-        folded = self._folded(padded)
-        target.reshape(folded.shape)[...] = folded
+        frames = self._folded(padded)
+        target.reshape(frames.shape)[...] = frames
         return True
 
     def _reach(self, adjoint: bool, missing: Array, outputs: int) -> Array:
@@ -144,19 +142,15 @@ def convolve(
     A missing pixel (NaN, infinite or masked) makes NaN of the PSF's footprint. With
     ``nan="interpolate"`` it is left out instead, and the PSF's other taps make up its weight.
     """
-    pixels, interpolates = (
-        as_image(image, "image"),
-        as_choice(nan, "nan", ("propagate", "interpolate")),
-    )
+    pixels = as_image(image, "image")
+    interpolates = as_choice(nan, "nan", ("propagate", "interpolate"))
     if not 1 <= pixels.ndim <= 3 or not pixels.size:
         raise ValueError(f"image has shape {pixels.shape}; expected 1 to 3 axes")
     values, unit, _ = as_psf(psf, "psf", pixels.ndim, "as many axes as the image")
     boundary = as_choice(boundary, "boundary", BOUNDARIES)
     taps = np.flip(_reaching(values, pixels.shape, boundary))
-    geometry, kernels = (
-        convolution(pixels.shape, taps.shape, boundary, False),
-        taps.reshape(1, *in_three_axes(taps.shape)),
-    )
+    geometry = convolution(pixels.shape, taps.shape, boundary, False)
+    kernels = taps.reshape(1, *in_three_axes(taps.shape))
     engine = Filter(geometry, kernels, as_choice(method, "method", METHODS), is_fresh=True)
 
     def blur(source: Array, scale: float) -> Array:

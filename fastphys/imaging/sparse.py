@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from fastphys._core.arrays import Array, Shape, largest, power_of_two, real_of
 from fastphys._core.device import cupy_sparse, on_gpu
-from fastphys._core.inputs import Array, Shape, as_count, as_numbers, largest, power_of_two, real_of
+from fastphys._core.inputs import as_count, as_numbers, described
 from fastphys.imaging._blocks import Blocks
 from fastphys.imaging.operator import Operator
 
@@ -28,7 +29,7 @@ class SparsePSF(Operator):
         self, matrix: Any, shape: int | Shape, output_shape: int | Shape | None = None
     ) -> None:
         if not sparse.issparse(matrix):
-            raise TypeError(f"matrix is a {type(matrix).__name__}; expected a SciPy sparse matrix")
+            raise TypeError(f"matrix is {described(matrix)}; expected a SciPy sparse matrix")
         scene = _as_sizes(shape, "shape")
         frame = scene if output_shape is None else _as_sizes(output_shape, "output_shape")
         if matrix.shape != (math.prod(frame), math.prod(scene)) or not (scene and frame):

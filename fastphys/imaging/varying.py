@@ -5,15 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastphys._core.arrays import Array, Shape, require_memory
 from fastphys._core.device import module_of, on_gpu
-from fastphys._core.inputs import (
-    Array,
-    Shape,
-    as_choice,
-    as_numbers,
-    require_finite,
-    require_memory,
-)
+from fastphys._core.inputs import as_choice, as_numbers, require_finite
 from fastphys.imaging._geometry import (
     ON_SOURCE,
     ON_TARGET,
@@ -82,10 +76,8 @@ class VaryingPSF(TiledOperator):
         method: str = "auto",
     ) -> None:
         values, unit, real = as_psf(psfs, "psfs", 4, "(gy, gx, ky, kx)")
-        frame, self._boundary = (
-            as_frame(shape, 2),
-            as_choice(boundary, "boundary", ("zero", "open")),
-        )
+        frame = as_frame(shape, 2)
+        self._boundary = as_choice(boundary, "boundary", ("zero", "open"))
         self._centres, taps = _as_centres(centers, values.shape[:2], frame), values.shape[2:]
         scene = scene_of(frame, taps, self._boundary)
         super().__init__(values.reshape(-1, 1, *taps), method, scene, frame, real, unit)
@@ -129,10 +121,8 @@ class DepthPSF(TiledOperator):
         super().__init__(values[:, None], method, (len(values), *frame), frame, real, unit)
 
     def _geometry(self, adjoint: bool) -> Geometry:
-        axes, depths = (
-            convolution(self.output_shape, self._psfs.shape[1:], "zero", adjoint).axes,
-            len(self._psfs),
-        )
+        axes = convolution(self.output_shape, self._psfs.shape[1:], "zero", adjoint).axes
+        depths = len(self._psfs)
         if adjoint:
             return Geometry(axes, tuple(Layer(d, target=d) for d in range(depths)), (1, depths))
         return Geometry(

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastphys._core.arrays import Array, Real, Shape
 from fastphys._core.device import Module
 from fastphys._core.fft.layout import copies
-from fastphys._core.inputs import Array, Real, Shape
 from fastphys._core.jit import jitable
 from fastphys._core.memory import Pointer
 from fastphys._core.slabs import Slabs

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastphys._core.arrays import Array
 from fastphys._core.device import cupy, module_of, on_gpu
-from fastphys._core.inputs import Array, as_input, require_finite
+from fastphys._core.inputs import as_input, require_finite
 from fastphys._core.jit import jitable
 from fastphys._core.memory import Index, pointer
 from fastphys._core.threads import parallel, share_count

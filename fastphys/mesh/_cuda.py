@@ -7,26 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from fastphys._core.arrays import Array, Real, largest, real_of
 from fastphys._core.cuda import atomic_add, each
 from fastphys._core.device import cupy
-from fastphys._core.inputs import Array, Real, largest, real_of
 from fastphys._core.memory import Pointer, pointer, stack
 from fastphys._core.simd import fma, like
-from fastphys.mesh._grid import (
-    CROWD,
-    Grid,
-    cell_and_fraction,
-    in_three_axes,
-    next_point,
-    sizes,
-)
-from fastphys.mesh.schemes import (
-    GRADIENT_REACH,
-    difference,
-    neighbours,
-    slopes_of,
-    weights_of,
-)
+from fastphys.mesh._grid import CROWD, Grid, cell_and_fraction, in_three_axes, next_point, sizes
+from fastphys.mesh.schemes import GRADIENT_REACH, difference, neighbours, slopes_of, weights_of
 
 
 @cache

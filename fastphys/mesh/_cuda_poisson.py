@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from fastphys._core.arrays import Array, Real
 from fastphys._core.cuda import each
 from fastphys._core.device import cupy
-from fastphys._core.inputs import Array, Real
 from fastphys.mesh._patch import Patch
 from fastphys.mesh.poisson import Green, Poisson, periodic_green
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from fastphys._core.arrays import Array, Real, Shape
 from fastphys._core.cuda import atomic_add, each
 from fastphys._core.device import cupy
 from fastphys._core.fft.layout import copies
-from fastphys._core.inputs import Array, Real, Shape
 from fastphys._core.memory import pointer
 from fastphys._core.simd import sqrt
 from fastphys.mesh._binning import Request, Shells, cross_power, half_cell_turns, mu2, shell_of

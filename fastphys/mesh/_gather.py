@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from fastphys._core.arrays import Array, Real, real_of
 from fastphys._core.device import on_gpu
-from fastphys._core.inputs import Array, Real, real_of
 from fastphys._core.jit import jitable
 from fastphys._core.memory import Pointer, load, pointer, prefetch, stack
 from fastphys._core.simd import Lanes, fma, lane_sum, like
@@ -98,10 +98,8 @@ def _value_kernel(ndim: int, order: int, real: Real) -> Callable[..., None]:
 def _gradient_kernel(order: int, real: Real) -> Callable[..., None]:
     locate, weights, slopes = locator(3), weights_of(order, real), slopes_of(order, real)
     run, points = run_lanes(order), order + 2 * GRADIENT_REACH
-    tabulate_weights, tabulate_slopes = (
-        tabulator(order, weights, real),
-        tabulator(points, slopes, real),
-    )
+    tabulate_weights = tabulator(order, weights, real)
+    tabulate_slopes = tabulator(points, slopes, real)
     weights_z, slopes_z = weights.of_one, slopes.of_one
     tabulate_offsets, stencil_rows = offset_tabulator(points), points * ROW
 

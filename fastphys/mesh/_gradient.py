@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from fastphys._core.arrays import Array, Real, aligned_empty, real_of
 from fastphys._core.device import on_gpu
-from fastphys._core.inputs import Array, Real, aligned_empty, real_of
 from fastphys._core.jit import jitable
 from fastphys._core.memory import Pointer, load, pointer, prefetch, stack, store
 from fastphys._core.simd import fma, like

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from fastphys._core.inputs import Array, Real, Shape
+from fastphys._core.arrays import Array, Real, Shape
 from fastphys._core.jit import jitable
 from fastphys._core.memory import Index, Pointer, load, pointer, prefetch, store
 from fastphys._core.simd import floor, fma, like, minimum

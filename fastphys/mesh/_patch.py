@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from fastphys._core.inputs import Array, Real, as_input
+from fastphys._core.arrays import Array, Real
+from fastphys._core.inputs import as_input
 from fastphys._core.memory import pointer, stack
 from fastphys._core.ranks import ALONE, Ranks, shared_real
 from fastphys._core.simd import minimum

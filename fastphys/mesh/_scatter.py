@@ -8,8 +8,8 @@ import math
 
 import numpy as np
 
+from fastphys._core.arrays import Array, aligned_empty, largest, real_of, sample_of, spanned
 from fastphys._core.device import on_gpu
-from fastphys._core.inputs import Array, aligned_empty, largest, real_of
 from fastphys._core.memory import pointer
 from fastphys._core.threads import BATCH_SECONDS, parallel, share_count, with_team
 from fastphys.mesh import _cuda
@@ -38,9 +38,7 @@ def fill(memory: Array, value: float) -> None:
 def flat_view(mesh: Array) -> tuple[Array, tuple[int, int]]:
     """The memory that a mesh with contiguous rows spans, and its strides along x and y."""
     steps = [stride // mesh.itemsize for stride in mesh.strides]
-    span = 1 + sum((size - 1) * step for size, step in zip(mesh.shape, steps))
-    span = max(span, len(mesh) * steps[0])  # kernels clear and read the last plane's padding too
-    memory = np.lib.stride_tricks.as_strided(mesh, (span,), (mesh.itemsize,))
+    memory = spanned(mesh, len(mesh) * steps[0])  # kernels use the last plane's padding too
     x_step, y_step, _ = in_three_axes(steps, 0)
     if x_step >= 2**31:
         raise ValueError(f"shape is {mesh.shape}; expected under 2^31 points in a plane of y and z")
@@ -69,8 +67,7 @@ def ready_to_scatter(cloud: Cloud, grid: Grid) -> Cloud:
 def _is_crowded(cloud: Cloud, grid: Grid, mesh: Array | None, heaviest: float) -> bool:
     """Whether a sample finds a cell so full that float32 would lose part of what is added."""
     count = len(cloud.positions)
-    # Multiples of the golden ratio are evenly spread, and in step with no lattice.
-    picks = (np.arange(count // _SAMPLING + 1) * (math.sqrt(5) - 1) / 2 % 1 * count).astype(np.intp)
+    picks = sample_of(count, count // _SAMPLING + 1)
     points = cloud.positions[picks] * np.divide(grid.shape, grid.box) - grid.offset
     cells = np.ravel_multi_index(tuple(np.rint(points).astype(np.intp).T), grid.shape, mode="wrap")
     cells, counts = np.unique(cells, return_counts=True)
@@ -130,8 +127,7 @@ def scatter(
     # The kernel clears planes as it goes, unless few particles would leave it all to one thread.
     is_lazy = copies is None and mesh.ndim == 3 and len(cloud.positions) > mesh.size / 16
     if blank is not None and not is_lazy:
-        size = planes * mesh.strides[0] // mesh.itemsize
-        fill(np.lib.stride_tricks.as_strided(mesh, (size,), (mesh.itemsize,)), blank)
+        fill(flat_view(mesh)[0], blank)
     blanking = np.zeros(planes if is_lazy and blank is not None else 0, bool), blank or 0.0
     memory, strides = (
         flat_view(mesh) if copies is None else (copies.ravel(), flat_view(copies[0])[1])

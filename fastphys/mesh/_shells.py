@@ -8,18 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastphys._core.arrays import Array, Real, Shape
 from fastphys._core.device import to_host
-from fastphys._core.fft import rfftn
-from fastphys._core.fft.layout import COPIES, KY, KZ, copies
+from fastphys._core.fft.layout import COPIES, KY, KZ
 from fastphys._core.fft.mesh import Mesh
-from fastphys._core.inputs import (
-    Array,
-    Real,
-    Shape,
-    as_input,
-    as_numbers,
-    require_non_negative,
-)
+from fastphys._core.inputs import as_numbers, require_non_negative
 from fastphys._core.jit import kernel
 from fastphys._core.memory import pointer, stack
 from fastphys._core.simd import sqrt
@@ -29,7 +22,6 @@ from fastphys.mesh import _cuda_shells
 from fastphys.mesh._binning import (
     ON_AN_EDGE,
     Request,
-    Shells,
     cross_power,
     half_cell_turns,
     mu2,
@@ -37,6 +29,7 @@ from fastphys.mesh._binning import (
     tabulate,
 )
 from fastphys.mesh._grid import in_three_axes
+from fastphys.mesh._line import sum_line
 
 _STRETCH = 256
 #: The last scratch meshes, if they are no larger than this: fresh pages cost a seventh of a call.
@@ -114,8 +107,10 @@ def _default_edges(shape: Shape, lengths: tuple[float, ...]) -> Array:
     axes = [(size, length) for size, length in zip(shape, lengths) if size > 1]
     fundamental = 2 * math.pi / max(length for _, length in axes)
     nyquist = min(math.pi * size / length for size, length in axes)
-    shells = math.ceil(nyquist / fundamental - 0.5 - ON_AN_EDGE)
-    return np.append((np.arange(shells) + 0.5) * fundamental, nyquist)
+    edges = np.arange(0.5, math.ceil(nyquist / fundamental - 0.5 - ON_AN_EDGE) + 1)
+    edges *= fundamental
+    edges[-1] = nyquist
+    return edges
 
 
 def _as_edges(bins: ArrayLike) -> Array:
@@ -131,26 +126,6 @@ def _turns(shape: Shape, real: Real) -> tuple[Array, ...]:
     return np.array([x.real, x.imag]), y, z
 
 
-@np.errstate(invalid="ignore", over="ignore")
-def _sum_line(fields: Iterable[Array], request: Request, shells: Shells, real: Real) -> Array:
-    """In 1-D, a shell is a run of modes."""
-    counts = copies(request.shape[0]).astype(np.float64)
-    transforms = [rfftn(as_input(field, real)) for field in fields]
-    if request.shifts > 1:
-        turns = half_cell_turns(request.shape, real)[0][: len(counts)]
-        transforms = [a + b * turns for a, b in zip(transforms[::2], transforms[1::2])]
-    a, b = transforms[0], transforms[-1]
-    power = np.multiply(a.real, b.real, dtype=np.float64)
-    power += np.multiply(a.imag, b.imag, dtype=np.float64)
-    power *= shells.gains[2][: len(counts)]
-    terms = np.array([counts, counts * np.arange(len(counts)), counts * power])
-    cuts = np.ceil(shells.edges.clip(max=len(counts))).astype(np.intp)
-    if (lengths := np.diff(cuts)).max() == lengths[:-1].min() == 1:  # as by default
-        return terms.T
-    shell = np.repeat(np.arange(len(lengths)), lengths)
-    return np.array([np.bincount(shell, term, len(cuts)) for term in terms]).T
-
-
 def _sum_shells(fields: Iterable[Array], request: Request, edges: Array, real: Real) -> Array:
     """Each shell's sums, with k in fundamentals of the longest side.
 
@@ -159,12 +134,12 @@ def _sum_shells(fields: Iterable[Array], request: Request, edges: Array, real: R
     lengths, shape, shifts = request.lengths, in_three_axes(request.shape, 1), request.shifts
     steps = in_three_axes([max(lengths) / length for length in lengths], 1.0)
     slabs, ranks = request.slabs, request.slabs.ranks
+    if len(lengths) == 1 and request.xp is np:
+        return sum_line(fields, request, edges, real)
     shape = shape[::-1] if len(lengths) == 1 else shape  # so that it is the last, halved axis
     tables = tabulate(shape, steps, request.order, edges.tobytes())
     if request.xp is not np:
         return _cuda_shells.sum_shells(fields, request, shape, tables, real)[: len(edges)]
-    if len(lengths) == 1:
-        return _sum_line(fields, request, tables, real)[: len(edges)]
     shells = tuple(tables)
     sums = np.zeros((thread_count(), len(edges) + 2, 2, _room(request.moments)))
     add, turns = _shell_kernel(request.moments), _turns(shape, real) if shifts > 1 else ()
@@ -210,6 +185,9 @@ def shell_means(
     sums = sums[1:]
     if bins is None and not sums[-1, 0]:
         sums, edges = sums[:-1], edges[:-1]
-    means = sums.T / np.where(sums[:, 0], sums[:, 0], np.nan)
-    powers = means[2:] * (math.prod(lengths) / (cells * request.shifts) ** 2)
-    return Means(means[1] * fundamental, powers, sums[:, 0].astype(np.int64), edges)
+    modes = sums[:, 0].astype(np.int64)
+    with np.errstate(invalid="ignore"):  # an empty shell has no mean
+        k, powers = sums[:, 1] / sums[:, 0], sums.T[2:] / sums[:, 0]
+    k *= fundamental
+    powers *= math.prod(lengths) / (cells * request.shifts) ** 2
+    return Means(k, powers, modes, edges)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastphys._core.inputs import Array, Real
+from fastphys._core.arrays import Array, Real
 from fastphys._core.jit import jitable, kernel, subroutine
 from fastphys._core.memory import Pointer, load, pointer, stack, store
 from fastphys._core.pool import spread
@@ -176,11 +176,9 @@ def scatter_kernel(ndim: int, order: int, real: Real) -> Callable[..., None]:
         slab, unset = _Slab(nx, ny, nz, low, high, strides[0], strides[1]), high - low
         cells, fractions = stack(np.int32, AXIS_ROWS), stack(real, AXIS_ROWS)
         along, scaled = (stack(real, stencil_rows), stack(real, stencil_rows)), stack(real, BLOCK)
-        offsets, words, along_z = (
-            stack(np.intp, BLOCK),
-            stack(np.int32, BLOCK),
-            pointer(fractions, 2 * ROW),
-        )
+        offsets = stack(np.intp, BLOCK)
+        words = stack(np.int32, BLOCK)
+        along_z = pointer(fractions, 2 * ROW)
         for block in range(start, stop if low < high else start):
             first, planes = survey[block, FIRST_PLANE] - 1, survey[block, PLANES] + order + 1
             if not _touches(first, planes, low, high, nx):

@@ -6,20 +6,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastphys._core.arrays import Array, Shape, aligned_empty, largest, require_memory
 from fastphys._core.device import Module, module_of, on_gpu
 from fastphys._core.inputs import (
-    Array,
-    Shape,
-    aligned_empty,
     as_flag,
     as_input,
     as_numbers,
     as_per_axis,
     as_shape,
     as_sides,
-    largest,
     require_finite,
-    require_memory,
 )
 from fastphys._core.ranks import Ranks, as_ranks, shared_real
 from fastphys.mesh._cloud import survey_periodic

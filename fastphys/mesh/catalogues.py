@@ -8,17 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastphys._core.arrays import Array, Shape, narrowed
 from fastphys._core.device import Module, module_of, moved
 from fastphys._core.inputs import (
-    Array,
-    Shape,
     as_axis,
     as_count,
     as_flag,
     as_numbers,
     as_shape,
     as_sides,
-    narrowed,
     require_finite,
 )
 from fastphys._core.ranks import Ranks, as_ranks, shared_real

@@ -6,10 +6,10 @@ from functools import partial
 
 import numpy as np
 
+from fastphys._core.arrays import Array, Real, Shape
 from fastphys._core.fft import even_transform, quick_size
 from fastphys._core.fft.layout import KY, KZ
 from fastphys._core.fft.mesh import Mesh
-from fastphys._core.inputs import Array, Real, Shape
 from fastphys._core.jit import jitable, kernel
 from fastphys._core.memory import load, pointer, store
 from fastphys._core.simd import like, select

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastphys._core.inputs import Array, Real, as_choice
+from fastphys._core.arrays import Array, Real
+from fastphys._core.inputs import as_choice
 from fastphys._core.jit import jitable
 from fastphys._core.memory import Pointer, load, pointer
 from fastphys._core.simd import Lanes, fma, like, maximum

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastphys._core.arrays import Array, narrowed
 from fastphys._core.device import module_of, moved
-from fastphys._core.inputs import Array, as_numbers, as_sides, narrowed, require_finite
+from fastphys._core.inputs import as_numbers, as_sides, require_finite
 from fastphys._core.ranks import as_ranks, shared_real
 from fastphys._core.slabs import Slabs
 from fastphys.mesh._binning import Request

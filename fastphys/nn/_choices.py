@@ -5,7 +5,7 @@ The engine depends on the layer alone, so that a new size of input compiles noth
 
 import math
 
-from fastphys._core.inputs import Real
+from fastphys._core.arrays import Real
 from fastphys._core.target import lanes
 from fastphys.nn._direct import DENSE, DEPTHWISE, PLANAR
 from fastphys.nn._geometry import Problem, Runs

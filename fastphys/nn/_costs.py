@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastphys._core.inputs import Array, Real, Shape
+from fastphys._core.arrays import Array, Real, Shape
 from fastphys._core.target import VECTOR_BITS, lanes
+from fastphys._core.threads import CYCLES_A_SECOND
 from fastphys.nn._choices import WINOGRAD, runs_of, unit_of
 from fastphys.nn._direct import DEPTHWISE, PLANAR
 from fastphys.nn._geometry import Problem
 from fastphys.nn._transforms import POINTS
 
-_CYCLES_A_SECOND = 3e9
 _CACHE_BYTES = 2**18  # the part of a core's own cache that a box or its weights can count on
 _VECTOR_BYTES = VECTOR_BITS // 8
 _MOST_UNITS = 2**12  # in a box
@@ -107,4 +107,4 @@ def seconds(costs: Costs, groups: int, panels: int, parts: int, slices: int, lea
     panel = panel + weight_bytes * (1 + learns) / np.where(is_far, 24, 96)
     panel = panel * (1 + np.log2(1 + working / 2**15) / 100 + np.log2(1 + working / 2**20) / 25)
     pack = pack + is_far * weight_bytes / 6
-    return (boxes * (read * -(-own // panels) + own * panel) + own * pack) / _CYCLES_A_SECOND
+    return (boxes * (read * -(-own // panels) + own * panel) + own * pack) / CYCLES_A_SECOND

@@ -7,7 +7,7 @@
 
 from functools import cache
 
-from fastphys._core.inputs import Real
+from fastphys._core.arrays import Real
 from fastphys._core.jit import jitable, keep_small, subroutine
 from fastphys._core.memory import Pointer, pointer
 from fastphys._core.target import lanes

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastphys._core.inputs import Array, Real
+from fastphys._core.arrays import Array, Real
 from fastphys._core.jit import jitable, kernel
 from fastphys._core.memory import Pointer, carve, pointer
 from fastphys._core.pool import spread

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastphys._core.inputs import Array
+from fastphys._core.arrays import Array
 
 
 class Axis(NamedTuple):

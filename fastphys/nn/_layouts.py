@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from fastphys._core.arrays import Array, Real, Shape, spread_out
 from fastphys._core.fft import lanewise
-from fastphys._core.inputs import Array, Real, Shape
 from fastphys._core.target import lanes
 from fastphys.nn import _costs
 from fastphys.nn._choices import WINOGRAD, runs_of, unit_of
@@ -45,11 +45,6 @@ class Draft:
     rooms: dict[int, int] = field(default_factory=dict)
     twiddles: Array | None = None
     places: int = 0
-
-
-def spread_out(count: int) -> int:
-    """An odd number of whole cache lines, so that streams so far apart use different sets."""
-    return -(-count // 16) * 16 | 16
 
 
 def _in_weights(problem: Problem, taps: Array) -> Array:

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastphys._core.inputs import Shape, as_choice, as_count
+from fastphys._core.arrays import Shape
+from fastphys._core.inputs import as_choice, as_count
 from fastphys.nn._choices import METHODS, require_method
 from fastphys.nn._geometry import Axis, Problem
 from fastphys.nn._windows import MODES

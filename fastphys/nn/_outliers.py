@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from fastphys._core.inputs import Array, Real, Shape
+from fastphys._core.arrays import Array, Real, Shape, sample_of
 from fastphys._core.jit import jitable, kernel, subroutine
 from fastphys._core.memory import Pointer, load, pointer, stack, store
 from fastphys._core.simd import absolute, any_lane, greater_size, like, select
@@ -29,8 +29,7 @@ _HEADROOM = 2.0**-24  # so that no transform overflows
 
 def sample_places(shape: Shape, steps: Shape) -> Array:
     """Offsets in an array's memory that are evenly spread, and in step with no axis."""
-    fractions = np.arange(_SAMPLES) * (math.sqrt(5) - 1) / 2 % 1
-    indices = np.unravel_index(np.unique((fractions * math.prod(shape)).astype(np.intp)), shape)
+    indices = np.unravel_index(np.unique(sample_of(math.prod(shape), _SAMPLES)), shape)
     return np.dot(steps, indices)
 
 

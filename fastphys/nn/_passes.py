@@ -1,15 +1,16 @@
 """The three passes of a layer, on batched arrays of one dtype."""
 
 import math
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
-from fastphys._core.inputs import Array, Shape, aligned_empty, as_input, real_of
+from fastphys._core.arrays import Array, Shape, aligned_empty, folded, real_of, spanned
+from fastphys._core.inputs import as_input
 from fastphys._core.threads import batches, thread_count, with_team
 from fastphys.nn._direct import PLANAR
-from fastphys.nn._geometry import Problem
+from fastphys.nn._geometry import Axis, Problem
 from fastphys.nn._outliers import add_outliers, limit_of
 from fastphys.nn._plans import Plan, in_five_axes, plan_for
 from fastphys.nn._windows import CIRCULAR, ZEROS, source_index
@@ -45,8 +46,7 @@ def _memory_of(array: Array) -> _Memory:
     turned = array.transpose(0, *range(2, array.ndim), 1)
     if turned.flags.c_contiguous:  # ten times as quick as the general way
         return _Memory(turned.reshape(-1), steps)
-    span = 1 + sum((size - 1) * step for size, step in zip(array.shape, steps))
-    return _Memory(np.lib.stride_tricks.as_strided(array, (span,), (array.itemsize,)), steps)
+    return _Memory(spanned(array), steps)
 
 
 def _launch(plan: Plan, arrays: tuple[Array, ...], limit: float, learns: bool) -> int:
@@ -138,6 +138,10 @@ def bias_gradient(gradient: Array) -> Array:
     return total.astype(gradient.dtype)
 
 
+def _repeated_pixel(axis: Axis, mode: int, place: int) -> int:
+    return source_index(place - axis.padding, axis.source, mode)
+
+
 def input_gradient(
     problem: Problem, method: str, gradient: Array, weight: Array, out: Array
 ) -> None:
@@ -156,9 +160,7 @@ def input_gradient(
     padded = aligned_empty(adjoint.result_shape, out.dtype)
     correlate(adjoint, method, gradient, weight, None, padded)
     for number, axis in enumerate(problem.axes, 2):
-        lines, low, high = padded.swapaxes(0, number), axis.padding, axis.padding + axis.source
+        pixel_at = partial(_repeated_pixel, axis, problem.mode)
         with np.errstate(all="ignore"):
-            for i in (*range(low), *range(high, len(lines))):
-                lines[low + source_index(i - low, axis.source, problem.mode)] += lines[i]
-        padded = lines[low:high].swapaxes(0, number)
+            padded = folded(padded, number, axis.padding, axis.source, pixel_at)
     out[...] = padded

@@ -4,7 +4,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from fastphys._core.inputs import Array, Real, Shape
+from fastphys._core.arrays import Array, Real, Shape, spread_out
 from fastphys._core.target import lanes
 from fastphys._core.threads import WORTH_THREADS
 from fastphys.nn import _costs
@@ -12,7 +12,7 @@ from fastphys.nn._choices import SPECTRAL, WINOGRAD, choose_engine
 from fastphys.nn._direct import DENSE, DEPTHWISE, PLANAR, direct_engine
 from fastphys.nn._driver import driver
 from fastphys.nn._geometry import Axis, Problem
-from fastphys.nn._layouts import Draft, lay_boxes, lay_pointwise, lay_spectral, spread_out
+from fastphys.nn._layouts import Draft, lay_boxes, lay_pointwise, lay_spectral
 from fastphys.nn._outliers import sample_places
 from fastphys.nn._pointwise import dense_engine
 from fastphys.nn._spectral import spectral_engine

@@ -7,7 +7,7 @@ go from the registers to the result. The bias is one more weight, on a channel o
 from functools import cache
 from typing import Any
 
-from fastphys._core.inputs import Real
+from fastphys._core.arrays import Real
 from fastphys._core.jit import jitable
 from fastphys._core.memory import Pointer, load, pointer, prefetch, store
 from fastphys._core.simd import like

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
+from fastphys._core.arrays import Real
 from fastphys._core.fft.lanewise import transformer
-from fastphys._core.inputs import Real
 from fastphys._core.jit import jitable, keep_small, subroutine
 from fastphys._core.memory import Pointer, load, pointer, stack, store, transpose
 from fastphys._core.simd import fma, lane_sum, like

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
-from fastphys._core.inputs import Real
+from fastphys._core.arrays import Real
 from fastphys._core.jit import jitable, subroutine
 from fastphys._core.memory import Pointer, load, pointer, store
 from fastphys._core.simd import fma

@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from fastphys._core.inputs import Real
+from fastphys._core.arrays import Real
 from fastphys._core.jit import jitable, keep_small, subroutine
 from fastphys._core.memory import Pointer, pointer, stack, store
 from fastphys._core.simd import Lanes

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastphys._core.inputs import Real
+from fastphys._core.arrays import Real
 from fastphys._core.jit import jitable, subroutine
 from fastphys._core.memory import Pointer, load, pointer, stack, store, transpose
 from fastphys._core.simd import Lanes, convert, like

@@ -7,7 +7,7 @@ transformed source of a box is ever held whole.
 from functools import cache
 from typing import Any
 
-from fastphys._core.inputs import Real
+from fastphys._core.arrays import Real
 from fastphys._core.jit import jitable
 from fastphys._core.memory import Pointer, pointer
 from fastphys._core.target import lanes

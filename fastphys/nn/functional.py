@@ -6,16 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastphys._core.inputs import (
-    Array,
-    Real,
-    Shape,
-    aligned_empty,
-    as_flag,
-    as_input,
-    as_numbers,
-    real_of,
-)
+from fastphys._core.arrays import Array, Real, Shape, aligned_empty, real_of
+from fastphys._core.inputs import as_flag, as_input, as_numbers
 from fastphys.nn._geometry import Problem
 from fastphys.nn._options import as_sizes, check_options, convolution, transposed_convolution
 from fastphys.nn._passes import bias_gradient, correlate, input_gradient, weight_gradient

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastphys._core.inputs import Array, as_numbers, real_of
+from fastphys._core.arrays import Array, real_of
+from fastphys._core.inputs import as_numbers
 from fastphys.nn._options import check_options
 from fastphys.nn.functional import as_bias, conv, conv_backward
 
@@ -47,3 +48,7 @@ class Conv:
         )
         assert grad_input is not None
         return grad_input
+
+    def __repr__(self) -> str:
+        options = "".join(f", {name}={value!r}" for name, value in self._options.items())
+        return f"<Conv: weight of shape {np.shape(self.weight)}{options}>"

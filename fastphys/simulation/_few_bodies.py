@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from fastphys._core.inputs import Array
+from fastphys._core.arrays import Array, round_up
 from fastphys._core.jit import jitable
 from fastphys._core.memory import Pointer, load, pointer, store
 from fastphys._core.simd import Lanes, absolute, any_lane, convert, lane_numbers, like, select
 from fastphys._core.target import lanes
 from fastphys.gravity._pairs import Variant, one_sided_loop
 from fastphys.gravity._summation import FEW_VECTORS, field_units
-from fastphys.gravity._table import BLOCK, FAR, LONGEST, Table, round_up
+from fastphys.gravity._table import BLOCK, FAR, LONGEST, Table
 from fastphys.simulation.leapfrog import Factors, drifted, kicked
 
 #: Slots in a row, for sources and tracers together.

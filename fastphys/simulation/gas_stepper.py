@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from fastphys._core.arrays import Array, largest, power_of_two
 from fastphys._core.errors import StepError
-from fastphys._core.inputs import Array, as_input, largest, power_of_two
+from fastphys._core.inputs import as_input, described, require_kind
 from fastphys.gravity._cells import CellField, CellGravity
 from fastphys.gravity.boxed import MeshSolver
 from fastphys.gravity.solver import Wanted
@@ -16,14 +17,8 @@ from fastphys.hydro import Gas
 from fastphys.hydro._driver import next_step
 from fastphys.hydro._layout import DENSITY, PRESSURE, VELOCITY
 from fastphys.simulation.schedule import Schedule, after_step, equal_step, equal_steps
-from fastphys.simulation.stepper import (
-    FEWEST_STEPS,
-    Physics,
-    State,
-    Stepper,
-    advanced,
-    longest_expansion,
-)
+from fastphys.simulation.state import Physics, State, advanced
+from fastphys.simulation.stepper import FEWEST_STEPS, Stepper, longest_expansion
 
 #: Larger gas has no copy to fall back on, which would cost a fifth of a step.
 MOST_CELLS_TO_COPY = 2**18
@@ -35,10 +30,7 @@ _RADIANS_A_STEP = 0.2  # of the densest cell's frequency, sqrt(4π G rho)
 def require_fit(gas: Any, physics: Physics) -> None:
     """Refuse gas that this physics can't move."""
     gravity = physics.gravity
-    if not isinstance(gas, Gas):
-        raise TypeError(
-            f"gas is a {type(gas).__name__}; expected a Gas (a solver goes in gravity=)"
-        )
+    require_kind(gas, "gas", Gas, "a Gas (a solver goes in gravity=)")
     if gas._ranks is not physics.ranks:
         raise ValueError(
             f"gas is on {gas._ranks.size} ranks, and the rest of the run on {physics.ranks.size}; "
@@ -51,7 +43,7 @@ def require_fit(gas: Any, physics: Physics) -> None:
         )
     if gravity is not None and not isinstance(gravity, MeshSolver):
         raise TypeError(
-            f"gravity is a {type(gravity).__name__}; expected a ParticleMesh or TreePM with gas"
+            f"gravity is {described(gravity)}; expected a ParticleMesh or TreePM with gas"
         )
     if physics.cosmology is not None and {side for pair in gas.boundary for side in pair} != {
         "periodic"

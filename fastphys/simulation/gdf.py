@@ -12,6 +12,7 @@ from fastphys._background.units import KM_IN_CM, MASS_IN_G, MPC_IN_CM
 from fastphys._core.ranks import Ranks
 from fastphys._core.slabs import require_planes
 from fastphys.hydro import Gas, Inflow
+from fastphys.hydro._making import exact_variables, facts_of
 from fastphys.simulation.hdf5 import OWN_GROUP
 from fastphys.simulation.pieces import mark_spread, slabs_of
 
@@ -56,15 +57,15 @@ def write_gas(file: Any, gas: Gas, cosmology: Cosmology | None) -> None:
     store, absent = gas._store, 3 - len(gas.shape)
     shape = gas.shape + (1,) * absent
     own, grid = file[OWN_GROUP].create_group("gas"), file.create_group("data/grid_0000000000")
-    own.attrs["state"] = json.dumps(gas._facts(), default=dataclasses.asdict)
+    own.attrs["state"] = json.dumps(facts_of(store), default=dataclasses.asdict)
     own.create_dataset("shocks", data=store.shocks(), compression="gzip", compression_opts=1)
     names = _names(len(gas.shape), store.variables)
-    for variable, (name, exact) in enumerate(zip(names, gas._exact_variables())):
+    for variable, (name, exact) in enumerate(zip(names, exact_variables(store))):
         own[name] = exact.reshape(shape)
         if store.unit(variable) == 1:
             grid[name] = own[name]  # a link, which takes no room
         else:
-            grid[name] = gas._read(range(variable, variable + 1)).reshape(shape)
+            grid[name] = store.read(range(variable, variable + 1)).reshape(shape)
         description = file.create_group(f"field_types/{name}").attrs
         description.update(
             field_name=name, field_units=np.bytes_(_unit(name, gas, cosmology)), staggering=0

@@ -6,9 +6,9 @@ import numpy as np
 
 from fastphys._background import Cosmology
 from fastphys._background.units import H0
+from fastphys._core.arrays import Array
 from fastphys._core.cuda import each
 from fastphys._core.device import module_of, on_gpu
-from fastphys._core.inputs import Array
 from fastphys._core.jit import jitable
 from fastphys._core.memory import Pointer, pointer
 from fastphys._core.simd import Lanes, floor, fma, like

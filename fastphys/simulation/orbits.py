@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from fastphys._core.inputs import Array, as_input
+from fastphys._core.arrays import Array, round_up
+from fastphys._core.inputs import as_input
 from fastphys._core.jit import jitable, kernel
 from fastphys._core.memory import Pointer, pointer
 from fastphys._core.pool import spread
@@ -20,18 +21,13 @@ from fastphys.gravity import Direct
 from fastphys.gravity._encounters import rate_loops
 from fastphys.gravity._pairs import Variant
 from fastphys.gravity._summation import SECONDS_A_PAIR, wave_runner
-from fastphys.gravity._table import FINE, Table, new_buffer, packing, round_up
+from fastphys.gravity._table import FINE, Table, new_buffer, packing
 from fastphys.gravity.direct import shares_for
 from fastphys.simulation._few_bodies import PITCH, few_body_stages, slots_of
 from fastphys.simulation.leapfrog import Factors, close_stage, open_stage, static_factors
-from fastphys.simulation.schedule import (
-    INTEGRATORS,
-    Schedule,
-    after_step,
-    chosen_step,
-    equal_step,
-)
-from fastphys.simulation.stepper import State, Stepper, advanced
+from fastphys.simulation.schedule import INTEGRATORS, Schedule, after_step, chosen_step, equal_step
+from fastphys.simulation.state import State, advanced
+from fastphys.simulation.stepper import Stepper
 
 _MOST_PARTICLES = 2000  # beyond which Python's share of a step is a few per cent
 _SECONDS_A_PARTICLE = 2e-8

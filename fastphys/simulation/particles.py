@@ -6,22 +6,22 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastphys._core.arrays import Array, read_only
 from fastphys._core.device import as_device, module_of, moved, name_of, to_host
 from fastphys._core.inputs import (
-    Array,
     as_input,
     as_number,
     as_numbers,
     as_per_particle,
     as_points,
     as_sides,
-    read_only,
     require_finite,
+    require_kind,
     require_non_negative,
 )
 from fastphys._core.ranks import ALONE, Ranks, as_ranks
 from fastphys._core.slabs import Slabs
-from fastphys.simulation.gadget import read_snapshot
+from fastphys.simulation.gadget_reader import read_snapshot
 from fastphys.simulation.hdf5 import FilePath
 
 Box = float | tuple[float, ...]
@@ -118,18 +118,22 @@ class Particles:
 
     @property
     def positions(self) -> Array:
+        """(N, 3)."""
         return read_only(self._positions)
 
     @property
     def velocities(self) -> Array:
+        """(N, 3), in the dtype of the positions."""
         return read_only(self._velocities)
 
     @property
     def masses(self) -> Array:
+        """(N,), also if they were given as one number."""
         return np.broadcast_to(read_only(self._masses), len(self))
 
     @property
     def ids(self) -> Array:
+        """(N,) whole numbers."""
         xp, first = module_of(self._positions), self._first
         ids = xp.arange(first, first + len(self)) if self._ids is None else moved(self._ids, xp)
         return read_only(ids)
@@ -148,10 +152,12 @@ class Particles:
 
     @property
     def box(self) -> Box | None:
+        """One length for a cube, or else three; None if it is not known."""
         return self._box
 
     @property
     def time(self) -> float | None:
+        """The time, or the scale factor of a cosmological run; None if it is not known."""
         return self._time
 
     def replace(self, **fields: Any) -> Self:
@@ -180,8 +186,7 @@ class Particles:
 
 
 def require_particles(particles: Any) -> None:
-    if not isinstance(particles, Particles):
-        raise TypeError(f"particles is a {type(particles).__name__}; expected Particles")
+    require_kind(particles, "particles", Particles, "Particles")
 
 
 def _as_ids(value: ArrayLike, count: int) -> Array:

@@ -14,7 +14,7 @@ from fastphys.simulation import gadget, gdf, pieces
 from fastphys.simulation.hdf5 import FORMAT_VERSION, OWN_GROUP, FilePath, reading
 from fastphys.simulation.particles import Particles
 from fastphys.simulation.schedule import Schedule
-from fastphys.simulation.stepper import Physics, State
+from fastphys.simulation.state import Physics, State
 
 SOLVERS = {solver.__name__: solver for solver in (Direct, ParticleMesh, Tree, TreePM)}
 

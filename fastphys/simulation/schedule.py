@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastphys._core.arrays import Array
 from fastphys._core.errors import MOST_STEPS
-from fastphys._core.inputs import Array, as_count, as_number
+from fastphys._core.inputs import as_count, as_number
 from fastphys._core.jit import jitable
 
 _LEEWAY = 1.25

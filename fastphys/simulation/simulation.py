@@ -1,7 +1,6 @@
-"""A run: particles and gas, what moves them, and the loop over steps."""
+"""A run: particles and gas, and what moves them."""
 
 import copy
-import time as wall_clock
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -9,25 +8,21 @@ import numpy as np
 
 from fastphys._background import Cosmology
 from fastphys._background.cosmology import LATEST
-from fastphys._core.errors import StepError
-from fastphys._core.inputs import Shape, as_number, asks_to_stop
-from fastphys._core.progress import progress_bar
+from fastphys._core.arrays import Shape
+from fastphys._core.inputs import as_number, require_kind
 from fastphys._core.ranks import ALONE, Ranks, as_ranks
-from fastphys._core.slabs import Slabs
 from fastphys.gravity import Solver
 from fastphys.hydro import Gas
 from fastphys.simulation import restart
-from fastphys.simulation.gas_stepper import GasStepper, can_undo, require_fit
+from fastphys.simulation.gas_stepper import GasStepper, require_fit
 from fastphys.simulation.hdf5 import FilePath
-from fastphys.simulation.orbits import run_orbits
+from fastphys.simulation.loop import RunLoop
 from fastphys.simulation.particles import Particles, as_box, require_particles
 from fastphys.simulation.pieces import require_free
-from fastphys.simulation.schedule import Schedule, count_steps
 from fastphys.simulation.signals import Signals
-from fastphys.simulation.stepper import External, State, Stepper, as_physics
+from fastphys.simulation.state import External, State, as_physics
+from fastphys.simulation.stepper import Stepper
 
-#: Larger runs step in place, because a copy to fall back on would cost too much memory.
-MOST_PARTICLES_TO_COPY = 2**22
 _NO_PARTICLES = Particles(np.empty((0, 3)), np.empty((0, 3)), np.empty(0))
 
 
@@ -38,7 +33,7 @@ def _ranks_of(*parts: Any) -> Ranks:
     )
 
 
-class Simulation:
+class Simulation(RunLoop):
     """Particles, gas or both, that move under `gravity` and an `external` field.
 
     ``external(positions, time)`` returns accelerations for (N, 3) points, particles and cell
@@ -75,17 +70,12 @@ class Simulation:
                 external=external is not None,
             )
             self._has_particles = False
-            self._shared = True  # whether a user may hold the particles' arrays
-            self._broken: set[str] = set()  # what a step left half moved
+            self._shared, self._broken = True, set()
             if gas is not None:
                 self.gas = gas
             if particles is not None or gas is None:
                 self.particles = particles
             self._count_particles()
-
-    def _count_particles(self) -> None:
-        """Default ids go on from rank to rank."""
-        self._first = Slabs.given(self._ranks, len(self._state.particles)).start
 
     def _as_time(self, value: float, name: str) -> float:
         time = as_number(value, name)
@@ -109,14 +99,6 @@ class Simulation:
             self.gravity._require_count(len(particles))
         arrays = particles._positions, particles._velocities, particles._masses, particles._ids
         return Particles._adopt(*arrays, as_box(self._physics.period) or particles.box, time)
-
-    def _require_whole(self) -> None:
-        if self._broken:
-            parts = " and ".join(sorted(self._broken))
-            raise StepError(
-                f"the step from time {self.time} was cut short and left the {parts} half moved; "
-                f"load a checkpoint or assign new {parts}"
-            )
 
     @property
     def particles(self) -> Any:
@@ -157,10 +139,12 @@ class Simulation:
 
     @property
     def gravity(self) -> Solver | None:
+        """The solver, or None."""
         return self._physics.gravity
 
     @property
     def cosmology(self) -> Cosmology | None:
+        """That of an expanding box, or None."""
         return self._physics.cosmology
 
     @property
@@ -178,10 +162,6 @@ class Simulation:
         if twin._device == self._device:
             self._shared = twin._shared = True
         return twin
-
-    @property
-    def time(self) -> float:
-        return self._state.time
 
     @property
     def last_dt(self) -> float | None:
@@ -209,12 +189,11 @@ class Simulation:
         or in a notebook, unless `progress` says otherwise.
         """
         is_spread = self._ranks is not ALONE
-        in_place = len(self._state.particles) > MOST_PARTICLES_TO_COPY or self._state.gas
-        signals = Signals(bool(in_place) or checkpoint is not None or is_spread)
+        in_place = self._is_large or self._state.gas is not None
+        signals = Signals(in_place or checkpoint is not None or is_spread)
         with signals, signals.held(is_spread), self._ranks as ranks:
             self._require_whole()
-            if callback is not None and not callable(callback):
-                raise TypeError(f"callback is a {type(callback).__name__}; expected a function")
+            require_kind(callback, "callback", Callable | None, "a function")
             if checkpoint is not None:
                 require_free(checkpoint, ranks)
             until = self._as_time(until, "until")
@@ -225,102 +204,7 @@ class Simulation:
             ranks.require_same(
                 schedule=self._state.schedule, checkpoint=checkpoint, callback=callback is not None
             )
-            try:
-                self._loop(signals, callback, checkpoint, interval, progress)
-            except KeyboardInterrupt:
-                if checkpoint is not None and not self._broken and not is_spread:
-                    with signals.held():
-                        self.save(checkpoint)
-                raise
-
-    def _schedule(self, until: float, dt: float | None, steps: int | None) -> None:
-        """Start a schedule, unless these arguments describe the one that is under way."""
-        total, current = count_steps(self.time, until, dt, steps), self._state.schedule
-        same_end = current is not None and current.until == until
-        if current and same_end and current.total == count_steps(current.start, until, dt, steps):
-            return
-        schedule = None if until == self.time else Schedule(self.time, until, total)
-        self._state = self._state._replace(schedule=schedule)
-
-    def _loop(
-        self,
-        signals: Signals,
-        callback: Callable[[Self], Any] | None,
-        checkpoint: FilePath | None,
-        interval: float,
-        progress: bool | None,
-    ) -> None:
-        saved_at, stop, signalled, ranks = wall_clock.monotonic(), False, False, self._ranks
-        self._refresh_external()
-        self._count_particles()
-        with progress_bar(progress if ranks.rank == 0 else False) as report:
-            while (schedule := self._state.schedule) is not None and not (stop or signalled):
-                if checkpoint is not None and ranks.any(
-                    wall_clock.monotonic() - saved_at > interval
-                ):
-                    self.save(checkpoint)
-                    saved_at = wall_clock.monotonic()
-                stop = self._advance(signals, callback)
-                if ranks is not ALONE:  # which hold their signals, so that all stop at one step
-                    stop, signalled = ranks.any(stop), ranks.any(signals.has_caught)
-                    self._count_particles()
-                if report:
-                    done = (self.time - schedule.start) / (schedule.until - schedule.start)
-                    report(done, f"{'a' if self.cosmology else 't'} = {self.time:.4g}")
-        if checkpoint is not None:
-            self.save(checkpoint)
-        if signalled:
-            raise KeyboardInterrupt
-
-    def _refresh_external(self) -> None:
-        """The user's code may have changed what `external` returns."""
-        if self._physics.external is not None:
-            self._stepper.forget()
-
-    def _advance(self, signals: Signals, callback: Callable[[Self], Any] | None) -> bool:
-        """Take a step, or many small ones, and say whether the callback wants to stop."""
-        state, stepper = self._state, self._stepper
-        is_large = len(state.particles) > MOST_PARTICLES_TO_COPY
-        following = None if callback or state.gas else run_orbits(stepper, state)
-        flows = isinstance(stepper, GasStepper) and not callback and stepper.can_flow(state)
-        step = None if following or flows else stepper.plan(state)
-        if step and not is_large and state.gas is None:
-            following = stepper.take(state, *step, in_place=False)
-        del state  # which would keep large particles alive
-        with signals.held():  # a checkpoint between a step and its callback would skip the latter
-            self._state = following or self._take_in_place(step, is_large)
-            if callback is None:
-                return False
-            verdict = callback(self)
-            self._refresh_external()
-            return asks_to_stop(verdict)
-
-    def _own_particles(self) -> None:
-        """Give the state arrays that nobody else holds."""
-        acceleration = self._stepper.recall(self._state)
-        self._stepper.forget()
-        self._state = self._state._replace(particles=self._as_own(self._state.particles, self.time))
-        own = self._state.particles
-        own._positions = own._positions.copy()  # one at a time, to keep the peak low
-        own._velocities = own._velocities.copy()
-        if acceleration is not None:
-            self._stepper.remember(own._positions, acceleration)
-        self._shared = False
-
-    def _take_in_place(self, step: tuple[float, float] | None, is_large: bool) -> State:
-        """A step that overwrites gas or large particles. Without a `step`, the gas takes many."""
-        if is_large and (self._shared or self._physics.external is not None):
-            self._own_particles()
-        stepper, gas = self._stepper, self._state.gas
-        at_risk = {"particles": is_large, "gas": gas is not None and not can_undo(gas)}
-        self._broken = {name for name, holds in at_risk.items() if holds}
-        if step is None:
-            assert isinstance(stepper, GasStepper)
-            state = stepper.flow(self._state)
-        else:
-            state = stepper.take(self._state, *step, in_place=is_large)
-        self._broken = set()
-        return state
+            self._run_schedule(signals, callback, checkpoint, interval, progress)
 
     def energy(self) -> float:
         """Kinetic, thermal and softened potential energy, with that of ``external.potential``."""

@@ -1,104 +1,23 @@
 """One step of particles under gravity, an external field and the expansion."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastphys._background import Cosmology
 from fastphys._background.units import H0
+from fastphys._core.arrays import Array, read_only
 from fastphys._core.device import module_of
 from fastphys._core.errors import StepError
-from fastphys._core.inputs import (
-    Array,
-    Shape,
-    as_choice,
-    as_input,
-    as_numbers,
-    as_shape,
-    read_only,
-    require_finite,
-)
-from fastphys._core.ranks import Ranks
-from fastphys.gravity import Solver
+from fastphys._core.inputs import as_input, as_numbers, require_finite
 from fastphys.gravity._encounters import RADIANS_A_STEP
 from fastphys.gravity.boxed import MeshSolver
 from fastphys.gravity.particle_mesh import longest
-from fastphys.hydro import Gas
 from fastphys.simulation import leapfrog
-from fastphys.simulation.particles import Particles
-from fastphys.simulation.schedule import (
-    INTEGRATORS,
-    Schedule,
-    after_step,
-    chosen_step,
-    equal_step,
-)
-
-External = Callable[[Array, float], Any]
+from fastphys.simulation.schedule import INTEGRATORS, Schedule, after_step, chosen_step, equal_step
+from fastphys.simulation.state import Physics, State, advanced
 
 FEWEST_STEPS = 100  # in an external field, which may change with time in any way
 _GROWTH_A_STEP, _LONGEST_EXPANSION = 0.2, 0.025  # of the scale factor, and in it
-
-
-class State(NamedTuple):
-    """All that changes in a run, so that a step of particles takes effect in one assignment."""
-
-    #: Empty if there are none.
-    particles: Particles
-    time: float
-    gas: Gas | None = None
-    last_dt: float | None = None
-    #: Of the run that is under way.
-    schedule: Schedule | None = None
-
-    def to(self, device: str) -> "State":
-        return self._replace(
-            particles=self.particles.to(device), gas=self.gas and self.gas.to(device)
-        )
-
-
-@dataclass(frozen=True)
-class Physics:
-    """What moves the particles, and by which integrator."""
-
-    gravity: Solver | None
-    external: External | None
-    integrator: str
-    cosmology: Cosmology | None
-    gas_mesh: Shape | None
-    ranks: Ranks
-
-    @property
-    def period(self) -> tuple[float, ...] | None:
-        return self.gravity._period if self.gravity else None
-
-
-def as_physics(
-    gravity: Any, external: Any, integrator: Any, cosmology: Any, gas_mesh: Any, ranks: Ranks
-) -> Physics:
-    for name, value, fits, expected in (
-        ("gravity", gravity, isinstance(gravity, Solver), "a solver from fastphys.gravity"),
-        ("external", external, callable(external), "a function of positions and time"),
-        ("cosmology", cosmology, isinstance(cosmology, Cosmology), "a Cosmology"),
-    ):
-        if value is not None and not fits:
-            found = f"a {type(value).__name__}"
-            found = f"the class {value.__name__}, not called" if isinstance(value, type) else found
-            raise TypeError(f"{name} is {found}; expected {expected}")
-    if gravity is not None and gravity._ranks is not ranks:
-        raise ValueError(
-            f"gravity is a {type(gravity).__name__} on one process, and the rest of the run is on "
-            f"{ranks.size} ranks; expected Direct or ParticleMesh with the same comm"
-        )
-    if cosmology is not None and gravity is not None and gravity._period is None:
-        raise ValueError(f"gravity is {gravity}; a cosmology expects a periodic solver")
-    integrator = as_choice(integrator, "integrator", INTEGRATORS)
-    if gas_mesh is not None and len(gas_mesh := as_shape(gas_mesh)) != 3:
-        raise ValueError(f"gas_mesh is {gas_mesh}; expected one size or three")
-    return Physics(gravity, external, integrator, cosmology, gas_mesh, ranks)
 
 
 class Stepper:
@@ -296,16 +215,6 @@ class Stepper:
 
 def longest_expansion(a: float) -> float:
     return min(_GROWTH_A_STEP * a, _LONGEST_EXPANSION * max(a, 1))
-
-
-def advanced(
-    state: State, positions: Array, velocities: Array, time: float, dt: float, schedule: Schedule
-) -> State:
-    """`state` after some steps, of which the last took `dt`."""
-    old = state.particles
-    particles = Particles._adopt(positions, velocities, old._masses, old._ids, old.box, time)
-    finished = schedule.done == schedule.total if schedule.total else time == schedule.until
-    return State(particles, time, state.gas, dt, None if finished else schedule)
 
 
 def _not_finite(quantity: str, values: Array, time: float) -> StepError:

@@ -222,7 +222,7 @@ BAD_CALLS = {
     "rising pixel": lambda: VaryingPSF(np.ones((2, 1, 3, 3)), 9, centers=([5, 1], [0])),
     r"weights has shape \(2, 4, 5\)": lambda: VaryingPSF.from_basis([ONES], [ONES, ONES]),
     r"psfs has shape \(4, 5\)": lambda: DepthPSF(ONES, 9),
-    "matrix is a ndarray": lambda: SparsePSF(ONES, 5, 4),
+    "matrix is an array": lambda: SparsePSF(ONES, 5, 4),
     r"matrix has shape \(20, 20\)": lambda: SparsePSF(EYE, (4, 4)),
     "matrix holds inf": lambda: SparsePSF(EYE * np.inf, (4, 5)),
     "matrix is malformed": lambda: SparsePSF(

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fastphys as fp
 from fastphys.gravity import Direct, ParticleMesh
-from fastphys.simulation import simulation as module
+from fastphys.simulation import loop as module
 
 
 def spring(x, time):

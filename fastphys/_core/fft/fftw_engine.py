@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from fastphys._core.fft.layout import Layout, copies, label_table, padded, zeros
+from fastphys._core.arrays import Array, Real, Shape, aligned_zeros, round_up
+from fastphys._core.fft.layout import Layout, copies, label_table
 from fastphys._core.fft.untangle import twiddles, untangler
-from fastphys._core.inputs import Array, Real, Shape
 
 
 def _plan(source: Array, target: Array, axis: int, direction: str) -> Any:
@@ -36,9 +36,9 @@ class FftwEngine:
     def __init__(self, layout: Layout) -> None:
         (nx, ny, nz), rows, kind = layout.shape, layout.filled[1], layout.complex
         self._layout, self._is_even, half = layout, nz % 2 == 0, nz // 2 + 1
-        self._own_planes = zeros((layout.group, layout.plane), layout.real)
+        self._own_planes = aligned_zeros((layout.group, layout.plane), layout.real)
         samples, modes = self._views(self._own_planes)
-        lines = zeros((layout.group, ny, padded(half, 8) | 8), kind)
+        lines = aligned_zeros((layout.group, ny, round_up(half, 8) | 8), kind)
         self._lines, self._filled_lines = lines[..., :half], lines[:, :rows, : half - self._is_even]
         self._twiddles = [twiddles(nz, layout.real, forward) for forward in (False, True)]
         self._tangled = lines.view(layout.real), rows, nz
@@ -46,7 +46,7 @@ class FftwEngine:
         self._along_y = _plan(self._lines, modes, 1, "FORWARD")
         self._back_y = _plan(modes, self._lines, 1, "BACKWARD")
         self._back_z = _plan(self._filled_lines, samples, 2, "BACKWARD")
-        self._columns = zeros((nx, layout.bundle | 8), kind)[:, : layout.bundle]
+        self._columns = aligned_zeros((nx, layout.bundle | 8), kind)[:, : layout.bundle]
         self.rows = layout.new_rows()
         turned = self.rows.view(kind)[:, :, :nx].transpose(0, 2, 1)
         self._along_x = [_plan(self._columns, rows, 0, "FORWARD") for rows in turned]

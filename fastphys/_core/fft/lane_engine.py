@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from fastphys._core.arrays import Array, Real, Shape, aligned_zeros, round_up
 from fastphys._core.fft import lanewise
-from fastphys._core.fft.layout import Layout, copies, label_table, padded, zeros
-from fastphys._core.inputs import Array, Real, Shape
+from fastphys._core.fft.layout import Layout, copies, label_table
 from fastphys._core.jit import jitable, kernel
 from fastphys._core.memory import Pointer, load, pointer, prefetch, stack, store, transpose
 from fastphys._core.simd import like
@@ -174,14 +174,14 @@ class LaneEngine:
     @staticmethod
     def labels(shape: Shape, real: Real) -> Array:
         width, counts = lanes(real), copies(shape[1])
-        ky = np.arange(padded(len(counts), width)).reshape(-1, 1, width)
+        ky = np.arange(round_up(len(counts), width)).reshape(-1, 1, width)
         kept = ky.clip(max=len(counts) - 1)
         kz = lanewise.frequencies(shape[2])[:, None]
         return label_table(kept, kz, counts[kept] * (ky == kept))
 
     def __init__(self, layout: Layout) -> None:
         (nx, ny, nz), real, point = layout.shape, layout.real, 2 * lanes(layout.real)
-        lines = zeros((-(-nz // point), (max(nx, ny) | 1) * point), real)
+        lines = aligned_zeros((-(-nz // point), (max(nx, ny) | 1) * point), real)
         axes = tuple(
             (*lanewise.plan(size, real, cyclic=True), np.argsort(lanewise.frequencies(size)))
             for size in layout.shape

@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from fastphys._core.inputs import Array, Real
+from fastphys._core.arrays import Array, Real
 from fastphys._core.jit import jitable, subroutine
 from fastphys._core.memory import Pointer, load, pointer, stack, store
 from fastphys._core.simd import Lanes, fma, like

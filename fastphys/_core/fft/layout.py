@@ -4,23 +4,13 @@ from typing import Protocol
 
 import numpy as np
 
-from fastphys._core.inputs import Array, Real, Shape, aligned_empty
+from fastphys._core.arrays import Array, Real, Shape, aligned_zeros, round_up, spread_out
 
 _PIECE_BYTES = 2**18  # pieces stay in a core's cache, and Python's share stays small
 MOST_MESHES = 4  # whose modes are seen together: two fields, each interlaced
 #: A column of modes along x has a label: its ky, its kz, and how many columns it stands for. That
 #: is two where its mirror image is not stored, and none for padding.
 KY, KZ, COPIES = range(3)
-
-
-def padded(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
-
-
-def zeros(shape: Shape, dtype: Real) -> Array:
-    array = aligned_empty(shape, dtype)
-    array.fill(0)
-    return array
 
 
 def copies(size: int) -> Array:
@@ -41,12 +31,12 @@ class Layout:
     def __init__(self, shape: Shape, filled: Shape, spare: int, real: Real, labels: Array) -> None:
         self.shape, self.filled, self.real, self.labels = shape, filled, real, labels
         self.complex = np.result_type(real, np.complex64)
-        self.row = padded(shape[2] + spare, 16) | 16  # odd in cache lines, to spread over the sets
+        self.row = spread_out(shape[2] + spare)  # odd in cache lines, to spread over the sets
         columns, mode_bytes = len(labels), self.complex.itemsize
         bundles = -(-columns // max(_PIECE_BYTES // (shape[0] * mode_bytes), 32))
-        self.bundle = padded(-(-columns // bundles), 16)
+        self.bundle = round_up(-(-columns // bundles), 16)
         self.bundles = -(-columns // self.bundle)
-        self.plane = padded(max(filled[1] * self.row, 2 * self.bundles * self.bundle), 16) | 16
+        self.plane = spread_out(max(filled[1] * self.row, 2 * self.bundles * self.bundle))
         self.group = min(max(4 * _PIECE_BYTES // (self.plane * mode_bytes), 1), filled[0])
 
     def view(self, planes: Array, shape: Shape, dtype: Real) -> Array:
@@ -60,7 +50,9 @@ class Layout:
 
     def new_rows(self) -> Array:
         """A bundle as [mesh, column, 2 kx + (real, imaginary)], with room for one more mode."""
-        return zeros((MOST_MESHES, self.bundle, padded(2 * self.shape[0] + 2, 16) | 16), self.real)
+        return aligned_zeros(
+            (MOST_MESHES, self.bundle, spread_out(2 * self.shape[0] + 2)), self.real
+        )
 
 
 class Engine(Protocol):

@@ -13,10 +13,11 @@ from functools import lru_cache, partial
 
 import numpy as np
 
+from fastphys._core.arrays import Array, Real, Shape, aligned_empty, round_up, spread_out
+from fastphys._core.copies import copy_into, is_turned
 from fastphys._core.fft.fftw_engine import FftwEngine
 from fastphys._core.fft.lane_engine import LaneEngine
-from fastphys._core.fft.layout import Engine, Layout, padded
-from fastphys._core.inputs import Array, Real, Shape, aligned_empty
+from fastphys._core.fft.layout import Engine, Layout
 from fastphys._core.ranks import ALONE
 from fastphys._core.slabs import Slabs
 from fastphys._core.threads import parallel_python
@@ -77,7 +78,7 @@ class Mesh:
         self._layout = layout = self._workshop.layout
         self._slabs = slabs or Slabs.even(ALONE, layout.filled[0])
         first, stop = ghosts[0], ghosts[0] + self._slabs.thickness
-        rounded = first + padded(stop - first, layout.group)
+        rounded = first + round_up(stop - first, layout.group)
         memory = aligned_empty((max(rounded, stop + ghosts[1]), layout.plane), real)
         memory[stop:] = 0  # they round up the last group, and must be finite
         self._groups = memory[first:rounded].reshape(-1, layout.group, layout.plane)
@@ -92,6 +93,9 @@ class Mesh:
 
     def forward(self, field: Array | None = None) -> None:
         """Transform `values` along y and z, or else `field`, which may have any layout."""
+        if field is not None and is_turned(field):  # a plane would use little of each cache line
+            copy_into(self._own_values[:, :, : field.shape[2]], field)
+            field = None
 
         def act(engine: Engine, share: int, group: int) -> None:
             if field is not None:
@@ -115,7 +119,7 @@ class Mesh:
         layout, ranks = self._layout, self._slabs.ranks
         bundle_bytes = layout.bundle * layout.filled[0] * layout.complex.itemsize
         each = max(_BUNDLES_A_THREAD * ranks.threads, ranks.size * _LEAST_MESSAGE // bundle_bytes)
-        turns = padded(-(-layout.bundles // each), ranks.size) if ranks.size > 1 else 1
+        turns = round_up(-(-layout.bundles // each), ranks.size) if ranks.size > 1 else 1
         cuts = np.arange(turns + 1) * layout.bundles // turns
         return np.stack([cuts[:-1], cuts[1:]], axis=1).reshape(-1, ranks.size, 2)
 
@@ -143,7 +147,7 @@ class Mesh:
         if ranks is ALONE:
             return self._workshop.each(partial(act, meshes, 0), layout.bundles, points)
         rounds = self._rounds()
-        pitch = padded(int(np.diff(rounds).max()) * width, 16) | 16
+        pitch = spread_out(int(np.diff(rounds).max()) * width)
         held = [aligned_empty((slabs.planes, pitch), layout.real) for _ in meshes]
         for spans in rounds.tolist():
             first, stop = spans[ranks.rank]

@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from fastphys._core.inputs import Array, Shape
+from fastphys._core.arrays import Array, Shape
 from fastphys._core.ranks import ALONE
 from fastphys._core.slabs import Slabs
 from fastphys._core.threads import thread_count
 
 
-def rfftn(field: Array) -> Array:
+def rfftn(field: Array, axes: Shape | None = None) -> Array:
     from scipy import fft
 
-    return fft.rfftn(field, workers=thread_count())
+    return fft.rfftn(field, axes=axes, workers=thread_count())
 
 
 def irfftn(modes: Array, shape: Shape) -> Array:
@@ -21,10 +21,10 @@ def irfftn(modes: Array, shape: Shape) -> Array:
     return fft.irfftn(modes, shape, overwrite_x=True, workers=thread_count())
 
 
-def fftn(wave: Array) -> Array:
+def fftn(wave: Array, axes: Shape | None = None, overwrite: bool = False) -> Array:
     from scipy import fft
 
-    return fft.fftn(wave, workers=thread_count())
+    return fft.fftn(wave, axes=axes, overwrite_x=overwrite, workers=thread_count())
 
 
 def ifftn(modes: Array) -> Array:
@@ -35,10 +35,14 @@ def ifftn(modes: Array) -> Array:
 
 
 def cosine_transform(field: Array, inverse: bool = False) -> Array:
-    """The orthonormal transform of a field that is mirrored in the faces of its box."""
+    """The orthonormal transform of a field that is mirrored in the faces of its box.
+
+    The inverse may overwrite its input.
+    """
     from scipy import fft
 
-    return (fft.idctn if inverse else fft.dctn)(field, norm="ortho", workers=thread_count())
+    transform = fft.idctn if inverse else fft.dctn
+    return transform(field, norm="ortho", overwrite_x=inverse, workers=thread_count())
 
 
 def even_transform(half: Array, axes: Shape) -> Array:

@@ -9,7 +9,7 @@ from functools import cache
 
 import numpy as np
 
-from fastphys._core.inputs import Array, Real
+from fastphys._core.arrays import Array, Real
 from fastphys._core.jit import jitable, kernel
 from fastphys._core.memory import Pointer, load, pointer, store
 from fastphys._core.simd import fma, reversed_pairs, swapped_pairs
