@@ -34,7 +34,7 @@ def _mesh(dtype: str) -> None:
         for weights in 1.0, x[:, 0]:
             field = fp.mesh.deposit(x, weights, shape=shape, box=1.0, contrast=True)
         fp.mesh.power_spectrum(field, box=1.0)
-        fp.mesh.interpolate(field, x, box=1.0)
+        fp.mesh.interpolate(field.T, x, box=1.0)  # whose order has a kernel of its own
     for size, multipoles in zip(_MESHES, [(0,), (0, 2), (0, 2, 4)]):
         for weights in 1.0, x[:, 0]:
             fp.mesh.particle_power_spectrum(x, weights, shape=size, box=1.0, multipoles=multipoles)
@@ -106,7 +106,11 @@ def _imaging(dtype: str) -> None:
         fp.imaging.richardson_lucy(image, psf, iterations=5, accelerate=accelerate)
     for tv in 0.0, 0.01:
         fp.imaging.deconvolve(image, psf, tv=tv, iterations=5)
-    fp.imaging.wiener(image, psf)
+    for boundary in "reflect", "wrap":
+        fp.imaging.wiener(image, psf, boundary=boundary)
+    fp.imaging.retrieve_phase([image] * 2, [0, 1], wavelength=1, pixel_size=1, iterations=2)
+    image[0, 0] = np.nan
+    fp.imaging.convolve(image, psf)
 
 
 def _nn(dtype: str) -> None:

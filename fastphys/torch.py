@@ -138,7 +138,7 @@ class _Convolution(torch.autograd.Function):
 
 def _gains(problem: Problem, is_double: bool, is_last: bool, learns: bool) -> bool:
     """Whether our kernels beat PyTorch's, which are at their best on float32 with channels last."""
-    numbers = [math.prod(side.result_shape) for side in (problem, problem.reversed())]
+    numbers = math.prod(problem.result_shape), math.prod(problem.source_shape)
     products = (
         numbers[0] * problem.channels * problem.taps / math.prod(a.phases for a in problem.axes)
     )

@@ -1,5 +1,6 @@
 """Extreme arguments for every public function. As a script, it tries them under caps."""
 
+import itertools
 import re
 import resource
 import signal
@@ -18,6 +19,15 @@ from tests.public import BATCH, CUBE, FUNCTIONS, IMAGE, MASSES, VAST, WEIGHT, V,
 MOST_MEMORY, MOST_SECONDS = 2**32, 10
 #: Exact factors: one whose square fits float64, and two whose squares do not.
 FACTORS = {"large": 2.0**200, "huge": 2.0**1000, "tiny": 2.0**-1000}
+#: The same for float32.
+SINGLE_FACTORS = 2.0**30, 2.0**120, 2.0**-120
+#: Scaling these puts all particles at one point, whose force is only rounding; or asks for a
+#: billion steps; or carries particles round the box until their place in it is lost.
+_NO_SINGLE_ANSWER = {
+    *itertools.product(("ParticleMesh", "TreePM"), ("positions", "box")),
+    ("Gas", "duration"),
+    ("redshift_space", "velocities"),
+}
 
 _NOBODY, _ONE = ({"positions": X[:n], "masses": MASSES[:n]} for n in (0, 1))
 _STILL = {"velocities": V[:1], "dt": None, "steps": 1}
@@ -149,7 +159,7 @@ def _try(function, name, how, changes):
     except (ValueError, TypeError, MemoryError, fp.StepError) as error:
         _require_clear(error, function.arguments)
         return
-    assert how != "mis-shaped" or name in ("image", "a", "k", "speeds"), "no error"
+    assert how != "mis-shaped" or name in ("image", "a", "k", "speeds", "redshifts"), "no error"
     if how == "NaN":
         assert name in function.gaps, "no error"
     elif how in FACTORS and name in function.degrees:
@@ -173,11 +183,47 @@ def _compare(function, changes, answer):
     np.testing.assert_allclose(found, answer, rtol=1e-9, atol=1e-12)
 
 
+def _as_real(arguments, real):
+    return {
+        name: x.astype(np.float32).astype(real)
+        if np.ndim(x) and np.asarray(x).dtype == float
+        else x
+        for name, x in arguments.items()
+    }
+
+
+def _try_single(function, changes):
+    """Float32 arrays give what the same numbers do in float64, or a clear error."""
+    arguments = function.arguments | changes
+    try:
+        found = _arrays(function.call(**_as_real(arguments, np.float32)))[0]
+        expected = _arrays(function.call(**_as_real(arguments, np.float64)))[0]
+    except (ValueError, MemoryError, fp.StepError) as error:
+        assert changes, repr(error)
+        _require_clear(error, arguments)
+        return
+    if np.abs(expected).max(initial=0) < 1e38 or "x" not in function.gaps:
+        bound = max(1e-3 * np.abs(expected).max(initial=0), 1e-37)
+        np.testing.assert_allclose(found, expected, rtol=0, atol=bound)
+
+
+def _single_cases(label, function):
+    floats = {name: x for name, x in function.arguments.items() if np.asarray(x).dtype == float}
+    if any(np.ndim(x) for x in floats.values()):
+        yield "float32", partial(_try_single, function, {})
+        for (name, value), factor in itertools.product(floats.items(), SINGLE_FACTORS):
+            if (label.partition(",")[0], name) in _NO_SINGLE_ANSWER:
+                continue
+            changes = {name: (value if np.any(value) else 1) * factor}
+            yield f"{name} times {factor:.0e}, float32", partial(_try_single, function, changes)
+
+
 def cases():
     for label, function in FUNCTIONS.items():
         yield label, "ordinary arguments", partial(function.call, **function.arguments)
         for name, how, changes in _changes(function.arguments):
             yield label, f"{name} is {how}", partial(_try, function, name, how, changes)
+        yield from ((label, *case) for case in _single_cases(label, function))
     for number, (label, changes, answer) in enumerate(ANSWERS):
         yield label, f"answer {number}", partial(_compare, FUNCTIONS[label], changes, answer)
 

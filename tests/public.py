@@ -1,13 +1,17 @@
 """Every public function with ordinary arguments."""
 
 from collections.abc import Callable
+from contextlib import redirect_stdout
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
+import click
 import numpy as np
 import scipy.sparse
 
 import fastphys as fp
-from fastphys import cosmology, gravity, hydro, imaging, mesh, nn, plot
+from fastphys import cli, cosmology, gravity, hydro, imaging, mesh, nn, plot
 
 _rng = np.random.default_rng(2)
 X, V, MASSES = _rng.random((40, 3)), _rng.random((40, 3)), 1 + _rng.random(40)
@@ -128,6 +132,38 @@ def drawn(function):
     return call
 
 
+def reloaded(density, time, **particles):
+    gas = hydro.Gas(density, 0, 1, box=1)
+    with TemporaryDirectory() as folder:
+        fp.Simulation(fp.Particles(**particles), gas, time=time).save(path := f"{folder}/run.hdf5")
+        return fp.Particles.load(path).masses, fp.Simulation.load(path).gas.density
+
+
+def commanded(redshifts, linking_length, min_members, checkpoint_minutes, **initial):
+    """`fastphys run`, which raises the error that it has turned into a message."""
+    halos = {"linking_length": linking_length, "min_members": min_members}
+
+    sections = {
+        "initial_conditions": initial,
+        "run": {"steps": 2, "checkpoint_minutes": checkpoint_minutes},
+        "output": {"redshifts": redshifts, "pictures": False} | halos,
+    }
+    lines = (
+        f"{name}.{key} = {str(value if np.ndim(value) == 0 else value[:2].tolist()).lower()}\n"
+        for name, values in sections.items()
+        for key, value in values.items()
+    )
+    with TemporaryDirectory() as folder:
+        Path(path := f"{folder}/run.toml").write_text("".join(lines))
+        arguments = ["run", path, "--output", f"{folder}/out"]
+        try:
+            with redirect_stdout(None):
+                cli.main(arguments, standalone_mode=False)
+        except click.ClickException as error:
+            raise error.__context__ from None
+        return fp.Particles.load(f"{folder}/out/snapshot_000.hdf5").positions
+
+
 def threaded(n):
     with fp.threads(n):
         return gravity.Direct().acceleration(np.tile(X, (50, 1)), 1.0)
@@ -228,6 +264,14 @@ FUNCTIONS = {
     ),
     "Simulation, dt": Function(lambda dt: first_step(**_PARTICLES, dt=dt), {"dt": 0.1}),
     "Simulation, gas": Function(heavy_gas, _GAS | {"G": 1.0, "until": 0.01, "gas_mesh": 6}),
+    "Simulation, file": Function(
+        reloaded, _PARTICLES | {"density": CUBE, "time": 0.0, "box": 1.0}, {"masses": 1}
+    ),
+    "fastphys run": Function(
+        commanded,
+        {"n": 4, "box": 50.0, "mesh": 6, "redshift": 49.0, "seed": 1, "redshifts": 1.0}
+        | {"linking_length": 0.2, "min_members": 2, "checkpoint_minutes": 1.0},
+    ),
     "Cosmology": Function(background, {"a": V[:, 0], "k": X[:, 0], **vars(cosmology.Cosmology())}),
     "simulation": Function(
         universe,

@@ -90,6 +90,13 @@ def test_without_gradients_and_without_a_batch(models):
     )
 
 
+@pytest.mark.parametrize("value", [float("nan"), 1e200, 1e-300])
+def test_an_extreme_pixel_does_what_it_does_in_pytorch(models, value):
+    (model, fast), x = (both[::2] for both in models[:2]), models[2]
+    x[1, 2, 11, 13] = value
+    assert_close(fast(x), model(x), equal_nan=True)
+
+
 def test_frozen_parameters_and_expanded_gradients(models):
     *pair, x = models
     for model in pair:

@@ -14,6 +14,7 @@ from fastphys._core.arrays import Array, real_of
 from fastphys._core.inputs import as_number, as_numbers, refusing_overflow, require_non_negative
 
 _EARLIEST, LATEST = 1e-6, 100.0  # scale factors between which growth is integrated
+_STIFFEST = 1000  # w0 and wa, in proportion to which that integration slows
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class Cosmology:
             ("omega_b", 0 <= self.omega_b <= self.omega_m, "from 0 to omega_m"),
             ("h", self.h < 5, "the Hubble constant over 100 km/s/Mpc"),
             ("n_s", -3 < self.n_s < 3, "a spectral index between -3 and 3"),
+            ("w0", abs(self.w0) <= _STIFFEST, f"at most {_STIFFEST} in size"),
+            ("wa", abs(self.wa) <= _STIFFEST, f"at most {_STIFFEST} in size"),
             ("w0", self.w0 + self.wa < 0, "w0 + wa < 0, so that matter rules the early universe"),
         ):
             if not holds:

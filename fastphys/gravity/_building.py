@@ -1,7 +1,8 @@
 """A tree of the users' particles and probes.
 
-They fall into *kinds* that never share a leaf: sources of each softening, and then targets without
-mass. Lengths and masses are scaled by powers of two, and G is one.
+They fall into *kinds* that never share a leaf: sources, and then targets without mass; and within
+both, if need be, ranges of softening. Lengths and masses are scaled by powers of two, and G is
+one.
 """
 
 import math
@@ -13,12 +14,13 @@ from fastphys._core.arrays import Array, aligned_empty, power_of_two, require_me
 from fastphys._core.memory import pointer
 from fastphys._core.simd import floor
 from fastphys._core.threads import parallel
-from fastphys.gravity._moments import CELL, RADIUS, WIDTH, moment_kernel, moment_room
-from fastphys.gravity._partition import LEFT, START, partition
+from fastphys.gravity._moments import CELL, MOST_EPS2, RADIUS, WIDTH, moment_kernel, moment_room
+from fastphys.gravity._partition import LEFT, START, STOP, partition
 from fastphys.gravity._table import EPS2, MASS
 
 _SOFTENING_KINDS = 8
 _BYTES_A_PARTICLE = 140
+_NO_BORDERS = np.empty(0)
 
 
 class Job(NamedTuple):
@@ -66,16 +68,22 @@ def _fill_points(
             points[EPS2, i] = eps[index] ** 2
 
 
-def _kinds(job: Job, count: int) -> tuple[Array, Array]:
+def softening_borders(job: Job) -> Array:
+    """The softenings at which to start new kinds."""
+    values = np.unique(job.softening)
+    if len(values) <= _SOFTENING_KINDS:
+        return values[1:]
+    parts = _SOFTENING_KINDS if job.law == "plummer" else 1  # the spline's reach is short
+    return np.quantile(job.softening, np.arange(1, parts) / parts)
+
+
+def _kinds(job: Job, count: int, borders: Array) -> tuple[Array, Array]:
     """An order that groups particles and probes by kind, or none, and where the kinds meet."""
-    masses, softening = job.masses, job.softening
-    if job.at is None and len(softening) == 1 and masses.all():
+    masses = job.masses
+    if job.at is None and not len(borders) and masses.all():
         return np.empty(0, np.intp), np.array([0, count])
-    kinds, edges = np.full(count, 2 * _SOFTENING_KINDS, np.int8), np.unique(softening)
-    if len(edges) > _SOFTENING_KINDS:  # the spline's reach is short, so that it needs no kinds
-        parts = _SOFTENING_KINDS if job.law == "plummer" else 1
-        edges = np.quantile(softening, np.arange(parts) / parts)
-    by_softening = edges[1:].searchsorted(softening, "right")
+    kinds = np.full(count, 2 * _SOFTENING_KINDS, np.int8)
+    by_softening = borders.searchsorted(job.softening, "right")
     kinds[: len(job.positions)] = by_softening + _SOFTENING_KINDS * (masses == 0)
     return kinds.argsort(kind="stable"), np.unique([0, *np.bincount(kinds).cumsum()])
 
@@ -89,9 +97,12 @@ def _image_shifts(period: Array) -> Array:
 
 
 class Hierarchy:
-    """`order` is that of the expansions, and a leaf has `most` particles at most."""
+    """`order` is that of the expansions, and a leaf has `most` particles at most.
 
-    def __init__(self, job: Job, order: int, most: int) -> None:
+    New kinds start at the given `softenings`.
+    """
+
+    def __init__(self, job: Job, order: int, most: int, softenings: Array = _NO_BORDERS) -> None:
         positions, masses, softening = job.positions, job.masses, job.softening
         #: The first target among the particles and probes, both before sorting and after.
         self.first = first = 0 if job.at is None else len(positions)
@@ -106,9 +117,13 @@ class Hierarchy:
         period, softening = np.divide(job.period or (), self.length), softening / self.length
         self.eps2 = float(softening[0]) ** 2
 
-        (grouped, borders), records = _kinds(job, count), aligned_empty((count, 4), np.float64)
+        (grouped, borders), records = (
+            _kinds(job, count, softenings),
+            aligned_empty((count, 4), np.float64),
+        )
         fill_records(count, 3e-9 * count, positions, grouped, 1 / self.length, period, records)
         self.links, self.depth = partition(records, borders, most)
+        self.source_kinds = len(softenings) + 1
         self.kinds, self.origin = len(borders) - 1, np.empty(count, np.intp)
         points = np.empty((EPS2 + (len(softening) > 1), (count + 2 * WIDTH) | 8))
         points[:, count:], masses = 0, masses / np.float64(self.mass)
@@ -120,11 +135,18 @@ class Hierarchy:
         #: Those that hold targets.
         self.leaves = np.flatnonzero((self.links[:, LEFT] < 0) & (self.links[:, START] >= first))
 
-    def _describe(self, points: Array, order: int) -> tuple[Array, Array]:
+    def blur(self) -> float:
+        """The typical range of squared softenings in a leaf, over its squared radius; up to 1."""
+        leaves, (_, links, cells, _, least_eps2, _) = self.links[:, LEFT] < 0, self.arrays
+        widths, radii = (cells[:-1, MOST_EPS2] - least_eps2)[leaves], cells[:-1, RADIUS][leaves]
+        counts = links[leaves, STOP] - links[leaves, START]
+        return float(np.average(widths / (widths + radii**2 + 1e-300), weights=counts))
+
+    def _describe(self, points: Array, order: int) -> tuple[Array, Array, Array]:
         nodes = len(self.links)
         cells = aligned_empty((nodes + 1, CELL), np.float64)
         moments = aligned_empty((nodes, moment_room(order)), np.float32)
-        cells[:, RADIUS] = -1
+        cells[:, RADIUS], out = -1, (cells, moments, np.empty(nodes))
         for seconds in 3e-8 * self.count, 0:  # and then the nodes that lay across two threads
-            moment_kernel(order)(nodes, seconds, points, self.links, cells, moments, self.eps2)
-        return cells, moments
+            moment_kernel(order)(nodes, seconds, points, self.links, out, self.eps2)
+        return out

@@ -29,8 +29,8 @@ from fastphys.gravity._partition import FIRST, LEFT, START, STOP
 from fastphys.gravity._table import EPS2, MASS
 
 #: Columns of a cell, after its centre. `SPREAD` bounds the p-th root of its mass's mean r^p, for
-#: the order p, and the last two bound its squared softenings.
-RADIUS, CELL_MASS, SPREAD, LEAST_EPS2, MOST_EPS2, CELL = range(3, 9)
+#: the order p, and the last two are of its squared softenings: their mean by mass, and the most.
+RADIUS, CELL_MASS, SPREAD, MEAN_EPS2, MOST_EPS2, CELL = range(3, 9)
 #: Lanes of float32, and of float64.
 WIDTH, WIDE = lanes(np.float32), lanes(np.float64)
 
@@ -82,21 +82,34 @@ def _centre_leaf(points: Pointer, pitch: int, start: int, stop: int, cell: Point
 
 
 @jitable
+def _soften_leaf(points: Pointer, pitch: int, start: int, stop: int, cell: Pointer) -> float:
+    """Where softenings differ. It returns the least."""
+    eps2, masses = pointer(points, EPS2 * pitch), pointer(points, MASS * pitch)
+    least, most, shortfall = np.inf, 0.0, 0.0
+    for i in range(start, stop):
+        least, most = min(least, eps2[i]), max(most, eps2[i])
+    for i in range(start, stop):
+        shortfall += masses[i] * (most - eps2[i])
+    cell[MEAN_EPS2] = max(most - shortfall * inverse(cell[CELL_MASS]), least)
+    cell[MOST_EPS2] = most
+    return least
+
+
+@jitable
 def _centre_parent(left: Pointer, right: Pointer, cell: Pointer) -> None:
     cell[CELL_MASS] = mass = left[CELL_MASS] + right[CELL_MASS]
     light, heavy = (left, right) if left[CELL_MASS] < right[CELL_MASS] else (right, left)
-    for axis in range(3):
-        cell[axis] = fma(
-            light[axis] - heavy[axis], light[CELL_MASS] / mass if mass else 0.5, heavy[axis]
-        )
-    cell[LEAST_EPS2] = min(left[LEAST_EPS2], right[LEAST_EPS2])
+    share = light[CELL_MASS] / mass if mass else 0.5
+    for column in 0, 1, 2, MEAN_EPS2:
+        cell[column] = fma(light[column] - heavy[column], share, heavy[column])
     cell[MOST_EPS2] = max(left[MOST_EPS2], right[MOST_EPS2])
 
 
 @cache
 def moment_kernel(order: int) -> Callable[..., None]:
-    """``launch(nodes, seconds, points, links, cells, moments, eps2)``, where a negative radius
-    marks the cells to do. It leaves out any whose subtree is not within one thread's range.
+    """``launch(nodes, seconds, points, links, (cells, moments, least_eps2), eps2)``, where a
+    negative radius marks the cells to do. It leaves out any whose subtree is not within one
+    thread's range.
     """
     count, _, add_particles, add_child, *_ = expansions(order, WIDTH, WIDE)
     room = count * WIDTH
@@ -136,14 +149,9 @@ def moment_kernel(order: int) -> Callable[..., None]:
         )
 
     def describe_nodes(
-        low: int,
-        high: int,
-        particles: Array,
-        links: Array,
-        cells: Array,
-        moments: Array,
-        eps2: float,
+        low: int, high: int, particles: Array, links: Array, out: Any, eps2: float
     ) -> None:
+        cells, moments, least_eps2 = out
         points, pitch, size = pointer(particles, 0), particles.shape[1], moments.shape[1]
         for node in range(low, high):
             cell, own = pointer(cells, node * CELL), pointer(moments, node * size)
@@ -154,12 +162,12 @@ def moment_kernel(order: int) -> Callable[..., None]:
                 store(own, i, like(load(own, 0, WIDTH), 0))
             if left < 0:
                 _centre_leaf(points, pitch, start, stop, cell)
-                least, most = (np.inf, 0.0) if len(particles) > EPS2 else (eps2, eps2)
-                for i in range(start, stop if len(particles) > EPS2 else start):
-                    least, most = min(least, particles[EPS2, i]), max(most, particles[EPS2, i])
-                cell[LEAST_EPS2], cell[MOST_EPS2] = least, most
+                cell[MEAN_EPS2] = cell[MOST_EPS2] = least_eps2[node] = eps2
+                if len(particles) > EPS2:
+                    least_eps2[node] = _soften_leaf(points, pitch, start, stop, cell)
             else:
                 _centre_parent(pointer(cells, left * CELL), pointer(cell, -CELL), cell)
+                least_eps2[node] = min(least_eps2[left], least_eps2[node - 1])
             _find_size(points, pitch, start, stop, cell)
             cell[SPREAD] = cell[RADIUS] * (cell[SPREAD] * inverse(cell[RADIUS])) ** (4 / order)
             if left < 0:

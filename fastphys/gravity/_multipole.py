@@ -7,7 +7,7 @@ import numpy as np
 
 from fastphys._core.arrays import Array
 from fastphys._core.threads import batches, parallel, share_count, with_team
-from fastphys.gravity._building import Hierarchy, Job
+from fastphys.gravity._building import Hierarchy, Job, softening_borders
 from fastphys.gravity._moments import WIDTH
 from fastphys.gravity._scene import Rules, Style
 from fastphys.gravity._walk import local_room, walker
@@ -21,6 +21,7 @@ _TRIES = 6
 _SURPRISE = 25  # in 1 / |a|², from which a particle is done again by itself
 _STRICT = 1 / 150  # the error allowed to each interaction of such a particle, in tolerances
 _ROUNDING = 2e-7  # of a place in float32, in radii of its leaf, with a margin
+_MOST_BLUR = 0.1  # at a tolerance of 1e-3, above which kinds were timed to be quicker
 _FIRST_LIST = 20_000  # entries; it grows if it must
 
 
@@ -142,6 +143,7 @@ class _Walks:
         seconds = 1e-7 * targets * tree.kinds / tolerance**0.3
         # The more targets there are, the surer the sample, and the smaller the errors turn out.
         allowed, blur = self._tuning.strictness * tolerance * (targets / 2e5) ** 0.22, math.inf
+        allowed /= math.sqrt(tree.source_kinds)  # their cells overlap, and so err alike
         for _ in range(_TRIES):
             sum_weights(tree.links, used)
             self._launch(
@@ -163,13 +165,24 @@ class _Walks:
             allowed *= max(_AIM / error, 0.1) ** 1.5 if error < math.inf else 1
 
 
+def _tree_for(job: Job, tuning: _Tuning) -> Hierarchy:
+    """Kinds of softening take up to five times as long, unless leaves would be blurred without."""
+    tree = Hierarchy(job, tuning.order, tuning.most_in_a_leaf)
+    if len(job.softening) == 1 or tree.blur() < _MOST_BLUR * (job.tolerance / 1e-3) ** 0.6:
+        return tree
+    if not len(borders := softening_borders(job)):
+        return tree
+    del tree
+    return Hierarchy(job, tuning.order, tuning.most_in_a_leaf, borders)
+
+
 def add_field(job: Job, G: float, acceleration: Array, potential: Array) -> None:
     """Add to the targets' results, either of which may be empty.
 
     In a periodic box, errors count relative to the sum with the acceleration that is there.
     """
     tuning = next(tuning for tuning in _TUNINGS if job.tolerance >= tuning.least_tolerance)
-    tree = Hierarchy(job, tuning.order, tuning.most_in_a_leaf)
+    tree = _tree_for(job, tuning)
     depth, count, place = G * (tree.mass / tree.length), tree.count, (tree.origin, tree.first)
     pull, base = depth / tree.length, np.zeros((3, count if job.period else 0), np.float32)
     if job.period:

@@ -17,13 +17,14 @@ from fastphys._core.simd import (
     like,
     lowest_bit,
     maximum,
+    minimum,
     select,
     sqrt,
 )
 from fastphys.gravity._moments import (
     CELL,
     CELL_MASS,
-    LEAST_EPS2,
+    MEAN_EPS2,
     MOST_EPS2,
     RADIUS,
     SPREAD,
@@ -35,6 +36,7 @@ from fastphys.gravity._partition import LEFT, START, STOP
 from fastphys.gravity._scene import IMAGES, Scene, Style, Target, cell_of, link_of, shift_of
 from fastphys.gravity.softening import LAWS, SPLINE_SUPPORT
 
+_COHERENCE = 6.0  # errors of softening have one sign, and so count for more than a series's
 _TYPICAL = 0.8  # of a radius and a spread, in the estimate of an error
 _FIELDS, _WIDE_SQUARE = CELL * WIDTH, WIDE * WIDE
 _NEVER_ZERO = 1e-12  # of the squared softening: how near the spline's cells can be
@@ -56,8 +58,24 @@ class Pairs(NamedTuple):
     radius: Lanes
     mass: Lanes
     spread: Lanes
-    eps2: Lanes  #: the middle of the range of the pairs of particles
+    eps2: Lanes  #: the middle of the range of each target particle's mean over the sources
     blur: Lanes  #: and half its width
+    source_blur: Lanes  #: the most that is left of that for one particle
+    scatter: Lanes  #: of the sources' softenings about their mean
+    most_eps2: Lanes
+
+
+@jitable
+def _softenings(target: Target, mean: Lanes, most: Lanes) -> tuple[Lanes, Lanes, Lanes, Lanes]:
+    """A pair uses the larger of its two. The mean of that over a cell's sources is convex in the
+    target's, so it lies above both `mean` and that, and below the chord from 0 to `most`.
+    """
+    slope = select(most > target.least_eps2, (most - mean) / most, 0)
+    low = maximum(mean, target.least_eps2)
+    high = maximum(fma(slope, minimum(most, target.most_eps2), mean), target.most_eps2)
+    scatter = slope * mean
+    blur = (high - low) * 0.5
+    return low + blur, blur, minimum(scatter * 0.5, blur), scatter
 
 
 def pair_reader(style: Style) -> Callable[[Scene, Target, Pointer, int], Pairs]:
@@ -82,16 +100,29 @@ def pair_reader(style: Style) -> Callable[[Scene, Target, Pointer, int], Pairs]:
             y - load(fields, WIDTH, WIDTH),
             z - load(fields, 2 * WIDTH, WIDTH),
         )
-        eps2, blur = like(mass, target.most_eps2), like(mass, 0)
+        eps2 = most = like(mass, target.most_eps2)
+        blur = source_blur = scatter = like(mass, 0)
         if each_softened:
-            most = maximum(load(fields, MOST_EPS2 * WIDTH, WIDTH), eps2)
-            blur = (
-                most - maximum(load(fields, LEAST_EPS2 * WIDTH, WIDTH), target.least_eps2)
-            ) * 0.5
-            eps2 = most - blur
+            mean, most = (
+                load(fields, MEAN_EPS2 * WIDTH, WIDTH),
+                load(fields, MOST_EPS2 * WIDTH, WIDTH),
+            )
+            eps2, blur, source_blur, scatter = _softenings(target, mean, most)
+            most = maximum(most, target.most_eps2)
         radius, spread = load(fields, RADIUS * WIDTH, WIDTH), load(fields, SPREAD * WIDTH, WIDTH)
         mass = select(lane_numbers(mass) < count, mass, 0)
-        return Pairs(d, padded_square(d, like(mass, 0)), radius, mass, spread, eps2, blur)
+        return Pairs(
+            d,
+            padded_square(d, like(mass, 0)),
+            radius,
+            mass,
+            spread,
+            eps2,
+            blur,
+            source_blur,
+            scatter,
+            most,
+        )
 
     return read
 
@@ -112,13 +143,15 @@ def distance_rule(law: str) -> Callable[[Pairs], Lanes]:
     return per_square
 
 
-def _judge(style: Style) -> Callable[[Scene, Target, Pairs], tuple[Lanes, Lanes, Lanes]]:
+def _judge(style: Style) -> Callable[[Scene, Target, Pairs], tuple[Lanes, ...]]:
     order, law, each_softened, periodic = style
     per_square, is_spline = distance_rule(law), law == "spline"
 
     @jitable
-    def judge(scene: Scene, target: Target, pairs: Pairs) -> tuple[Lanes, Lanes, Lanes]:
-        """Whether each source matters, whether it is far, and its pull."""
+    def judge(scene: Scene, target: Target, pairs: Pairs) -> tuple[Lanes, ...]:
+        """Whether each source matters, whether it is far, whether it would be if the target's
+        particles had one softening, and its pull.
+        """
         per_r2, size, matters = per_square(pairs), pairs.radius + target.radius, pairs.mass > 0
         if periodic:
             matters = matters & (pairs.r2 < (size + scene.rules.reach) * (size + scene.rules.reach))
@@ -127,18 +160,24 @@ def _judge(style: Style) -> Callable[[Scene, Target, Pairs], tuple[Lanes, Lanes,
         error2, is_far = angle2, size * size <= pairs.r2 * scene.rules.widest**2
         for _ in range(order - 1):
             error2 *= angle2
-        if each_softened:
-            blur = pairs.blur * per_r2
-            if is_spline:
-                reach = sqrt(pairs.eps2 + pairs.blur) * SPLINE_SUPPORT + size
-                blur = select(pairs.r2 < reach * reach, blur * SPLINE_SUPPORT**2, 0)
-            error2, is_far = fma(blur, blur, error2), is_far & (blur <= scene.rules.blur)
         slack = fma(size * size, -per_r2, 1)  # the series of the worst pair converges as this does
-        allowance = slack * slack * scene.rules.allowance
-        is_far = is_far & (error2 * pull * (pull * target.weight) <= allowance)
+        allowance, weight = slack * slack * scene.rules.allowance, pull * target.weight
+        could_be = is_far = is_far & (error2 * pull * weight <= allowance)
+        if each_softened:
+            scale = per_r2 * _COHERENCE
+            if is_spline:
+                reach = sqrt(pairs.most_eps2) * SPLINE_SUPPORT + size
+                scale = select(pairs.r2 < reach * reach, scale * SPLINE_SUPPORT**2, 0)
+            scatter = pairs.scatter * scale
+            error2 = fma(scatter * scatter, fma(scatter, scatter, angle2), error2)
+            room2 = minimum(
+                allowance / (pull * weight) - error2, (scene.rules.blur * _COHERENCE) ** 2
+            )
+            blur, own = pairs.blur * scale, pairs.source_blur * scale
+            is_far, could_be = is_far & (blur * blur <= room2), is_far & (own * own <= room2)
         if periodic:  # an expansion about a distance beyond the cutoff is zero
             matters = matters & ~(is_far & (pairs.r2 > scene.rules.reach**2))
-        return matters, is_far & matters, pull
+        return matters, is_far & matters, could_be, pull
 
     return judge
 
@@ -172,9 +211,10 @@ def sorter(style: Style) -> Callable[..., tuple[int, int, float]]:
                 return -1, 0, 0.0
             count, entries = min(WIDTH, tail - head), pointer(queue, head)
             pairs = read(scene, target, entries, count)
-            matters, is_far, pull = judge(scene, target, pairs)
+            matters, is_far, could_be, pull = judge(scene, target, pairs)
             strongest = maximum(select(is_far, pull, 0), strongest)
             far_bits, wide_bits = lane_bits(is_far), lane_bits(pairs.radius > narrow)
+            wide_bits &= ~lane_bits(could_be & ~is_far)  # opening those would not help
             for lane in range(count if target.radius == 0 else 0):  # a point is not far from itself
                 link = link_of(scene, entries[lane])
                 if (

@@ -38,6 +38,7 @@ class Scene(NamedTuple):
     links: Pointer
     cells: Pointer
     moments: Pointer
+    least_eps2: Pointer  #: of each node
     shifts: Pointer  #: a row like a cell's for each image
     images: int
     rules: Rules
@@ -57,14 +58,14 @@ class Target(NamedTuple):
 
 @jitable
 def scene_of(arrays: Any) -> Scene:
-    points, links, cells, moments, shifts, rules = arrays
-    tree = pointer(links, 0), pointer(cells, 0), pointer(moments, 0)
+    points, links, cells, moments, least_eps2, shifts, rules = arrays
     return Scene(
         pointer(points, 0),
         points.shape[1],
-        tree[0],
-        tree[1],
-        tree[2],
+        pointer(links, 0),
+        pointer(cells, 0),
+        pointer(moments, 0),
+        pointer(least_eps2, 0),
         pointer(shifts, 0),
         len(shifts),
         Rules(*rules),

@@ -17,7 +17,7 @@ from fastphys._core.pool import spread
 from fastphys._core.simd import like
 from fastphys.gravity._expansions import expansions
 from fastphys.gravity._far import translator
-from fastphys.gravity._moments import CELL, LEAST_EPS2, MOST_EPS2, RADIUS, WIDE, WIDTH, inverse
+from fastphys.gravity._moments import CELL, MOST_EPS2, RADIUS, WIDE, WIDTH, inverse
 from fastphys.gravity._near import near_adder
 from fastphys.gravity._opening import Lists, sorter
 from fastphys.gravity._pairs import difference, point
@@ -52,7 +52,7 @@ def _node_target(scene: Scene, weights: Pointer, node: int) -> Target:
         point(cell, 1, 0),
         cell[RADIUS],
         weights[node],
-        cell[LEAST_EPS2],
+        scene.least_eps2[node],
         cell[MOST_EPS2],
         link[START],
         link[STOP],
@@ -201,11 +201,8 @@ def walker(style: Style) -> Callable[..., None]:
                     continue
             while depth > 1 and levels[3 * depth + 2] < 0:
                 depth -= 1
-            node, levels[3 * depth + 2], depth = (
-                levels[3 * depth + 2],
-                -1,
-                depth if depth > 1 else 0,
-            )
+            node, levels[3 * depth + 2] = levels[3 * depth + 2], -1
+            depth = depth if depth > 1 else 0
         return True
 
     @subroutine

@@ -37,18 +37,18 @@ def minimised(
 ) -> Array:
     """From `x` on. The unknowns should be scaled so that the curvature is near one."""
     memory: _Memory = deque(maxlen=_REMEMBERED)
-    value, gradient = objective(x)
+    (value, gradient), rounding = objective(x), float(np.finfo(x.dtype).eps)
     for _ in range(iterations):
         step = _direction(gradient, memory)
         for _ in range(_TRIES):
-            if not (promise := dot(gradient, step)) < 0:
+            if not (promise := dot(gradient, step)) < -rounding * value:
                 return x
             new_value, new_gradient = objective(x + step)
             if new_value <= value + _SUFFICIENT * promise:
                 break
             lowest = promise / (2 * (value + promise - new_value))  # of a parabola
             step *= float(np.clip(lowest, 0.1, 0.5)) if math.isfinite(lowest) else 0.1
-        else:  # only rounding is left
+        else:
             return x
         change = new_gradient - gradient
         if (bend := dot(step, change)) > 0:

@@ -1,5 +1,6 @@
 """The waves that a blur nearly only scales: Fourier's if it wraps, and otherwise cosines."""
 
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -74,7 +75,8 @@ class Waves:
         np.maximum(self.gain, 1e-15 * self._peak, out=self.gain)
         periods = shape if self._wraps else tuple(2 * n for n in shape)
         halves = (np.pi * np.arange(n) / period for n, period in zip(self.gain.shape, periods))
-        self.curvature = sum(np.ix_(*((2 * np.sin(half)).astype(real) ** 2 for half in halves)))
+        bends = np.ix_(*((2 * np.sin(half)).astype(real) ** 2 for half in halves))
+        self.curvature: Array = reduce(np.add, bends)
         self.curvature *= self.curvature
         #: How many modes each along the last axis stands for.
         self._copies = (copies(shape[-1]) if self._wraps else np.ones(shape[-1])).astype(real)

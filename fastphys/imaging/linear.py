@@ -17,7 +17,7 @@ from fastphys.imaging._waves import Waves
 from fastphys.imaging.operator import as_image, as_psf
 from fastphys.imaging.psf import PSF
 
-_TOLERANCE, _MOST_ITERATIONS = 2e-5, 300
+_TOLERANCE, _MOST_ITERATIONS = 3e-5, 300
 #: Balances, over the square of the PSF's total, for which float32 is enough.
 _MODERATE = 1e-6, 1e12
 
@@ -35,10 +35,11 @@ def _refined(
     penalty = weight * waves.curvature
     per_stiffness, enough = 1 / (waves.gain + penalty), _TOLERANCE**2 * waves.overlap(modes, modes)
     rest = back(image - blur.apply(waves.inverse(modes.copy()))) - penalty * modes
-    move, overlap = np.zeros_like(modes), math.inf
+    move, overlap, longest = np.zeros_like(modes), math.inf, 1.0
     for _ in range(_MOST_ITERATIONS):
         step = rest * per_stiffness
-        if waves.overlap(step, step) <= enough:  # the error, which the residual would understate
+        # The error is about the step, or as many times that as the longest one has had to be.
+        if longest**2 * waves.overlap(step, step) <= enough:
             break
         overlap, last = waves.overlap(rest, step), overlap
         move *= overlap / last
@@ -46,6 +47,7 @@ def _refined(
         change = back(blur.apply(waves.inverse(move.copy())))
         change += penalty * move
         length = overlap / waves.overlap(move, change)
+        longest = max(longest, length)
         modes += length * move
         rest -= length * change
     return modes

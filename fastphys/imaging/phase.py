@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastphys._core.arrays import Array, require_memory
+from fastphys._core.arrays import Array, Shape, largest, require_memory
 from fastphys._core.device import require_cpu
 from fastphys._core.inputs import (
     as_count,
@@ -22,6 +23,7 @@ from fastphys.imaging._phase_fit import Fit
 from fastphys.imaging.operator import as_image
 
 _MOST_TERMS = 200
+_LEAST_TURN = 1e-5  # radians, below which the images would show a phase less than their rounding
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +52,28 @@ def _as_stack(intensities: ArrayLike, defocus: ArrayLike) -> tuple[Array, Array]
     require_finite(depths, "defocus")
     require_memory((32 * len(stack) + 400) * stack[0].size, "phase retrieval")
     return np.where(np.isfinite(stack), stack.clip(0), np.nan), depths.astype(np.float64)
+
+
+def _optics(shape: Shape, depths: Array, count: int, *settings: Any) -> tuple[Array, Array, Array]:
+    """For each mode: its turn at each depth, whether the pupil passes it, and `count` terms."""
+    wavelength, pixel_size, aperture, index = settings
+    index = as_number(index, "refractive_index", positive=True)
+    aperture = index if aperture is None else optics.as_aperture(aperture, index)
+    wavelength = as_number(wavelength, "wavelength", positive=True)
+    pixel = as_number(pixel_size, "pixel_size", positive=True) / wavelength
+    y, x = np.meshgrid(*(np.fft.fftfreq(n, pixel) for n in shape), indexing="ij")
+    across = y * y + x * x
+    pupil = across <= aperture**2
+    lag = -across / (index + np.sqrt((index**2 - across).clip(0)))  # kz - k, without cancellation
+    turns = np.multiply.outer(2 * np.pi * depths / wavelength, lag * pupil)
+    if (most := largest(turns)) < _LEAST_TURN and pupil.sum() > 1:
+        raise ValueError(
+            f"defocus turns no wave by more than {most:.2g} radians, and so shows no phase; "
+            "expected defocus, pixel_size and wavelength in one unit"
+        )
+    y, x = y * pupil / aperture, x * pupil / aperture
+    terms = [optics.zernike(4 + j, y, x) for j in range(count)]
+    return turns, pupil, np.reshape(terms, (count, *shape))
 
 
 @refusing_overflow("the fit", "defocus, pixel_size and wavelength in one unit")
@@ -84,26 +108,14 @@ def retrieve_phase(
         raise ValueError(
             f"zernike is {count}; expected at most {_MOST_TERMS}, and a numerical_aperture"
         )
-    index = as_number(refractive_index, "refractive_index", positive=True)
-    aperture = (
-        index if numerical_aperture is None else optics.as_aperture(numerical_aperture, index)
-    )
-    wavelength = as_number(wavelength, "wavelength", positive=True)
-    pixel = as_number(pixel_size, "pixel_size", positive=True) / wavelength
+    settings = wavelength, pixel_size, numerical_aperture, refractive_index
+    turns, pupil, terms = _optics(stack.shape[1:], depths, count, *settings)
     level = float(np.nansum(stack, dtype=np.float64) / max(np.isfinite(stack).sum(), 1))
     if level == 0:
         raise ValueError("intensities has no positive pixel; expected images with light in them")
 
-    y, x = np.meshgrid(*(np.fft.fftfreq(n, pixel) for n in stack.shape[1:]), indexing="ij")
-    across = y * y + x * x
-    pupil = across <= aperture**2
-    lag = -across / (index + np.sqrt((index**2 - across).clip(0)))  # kz - k, without cancellation
-    turns = np.multiply.outer(2 * np.pi * depths / wavelength, lag * pupil)
-    terms = [
-        optics.zernike(4 + j, y * pupil / aperture, x * pupil / aperture) for j in range(count)
-    ]
     amplitudes = np.sqrt(stack / np.float64(level)).astype(stack.dtype)
-    fit = Fit(amplitudes, turns, pupil, np.reshape(terms, (count, *pupil.shape)))
+    fit = Fit(amplitudes, turns, pupil, terms)
 
     fit.start_from_transport(not (pure_phase or count))
     # A free amplitude could take up any aberration, so it is let go only once those are found.

@@ -68,7 +68,8 @@ def _is_crowded(cloud: Cloud, grid: Grid, mesh: Array | None, heaviest: float) -
     """Whether a sample finds a cell so full that float32 would lose part of what is added."""
     count = len(cloud.positions)
     picks = sample_of(count, count // _SAMPLING + 1)
-    points = cloud.positions[picks] * np.divide(grid.shape, grid.box) - grid.offset
+    points = cloud.positions[picks] * np.divide(grid.shape, grid.box)
+    points -= np.mod(grid.offset, grid.shape)
     cells = np.ravel_multi_index(tuple(np.rint(points).astype(np.intp).T), grid.shape, mode="wrap")
     cells, counts = np.unique(cells, return_counts=True)
     held = 0.0 if mesh is None else largest(mesh[np.unravel_index(cells, grid.shape)])

@@ -71,6 +71,10 @@ class Problem(NamedTuple):
         return self._replace(axes=(Axis(1, 1),) * (3 - len(self.axes)) + self.axes)
 
     @property
+    def source_shape(self) -> tuple[int, ...]:
+        return self.images, self.groups * self.channels, *(axis.source for axis in self.axes)
+
+    @property
     def result_shape(self) -> tuple[int, ...]:
         return self.images, self.groups * self.filters, *(axis.result for axis in self.axes)
 

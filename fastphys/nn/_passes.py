@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastphys._core.arrays import Array, Shape, aligned_empty, folded, real_of, spanned
+from fastphys._core.arrays import Array, Shape, aligned_empty, folded, largest, real_of, spanned
 from fastphys._core.inputs import as_input
 from fastphys._core.threads import batches, thread_count, with_team
 from fastphys.nn._direct import PLANAR
 from fastphys.nn._geometry import Axis, Problem
 from fastphys.nn._outliers import add_outliers, limit_of
+from fastphys.nn._phases import in_phases, join, split
 from fastphys.nn._plans import Plan, in_five_axes, plan_for
 from fastphys.nn._windows import CIRCULAR, ZEROS, source_index
 
@@ -69,7 +70,7 @@ def _add_outliers(
     problem: Problem, source: _Memory, result: _Memory, weights: Array, limit: float, learns: bool
 ) -> None:
     whole = problem.in_three_axes()
-    shape = whole.reversed().result_shape
+    shape = whole.source_shape
     sign = -1 if whole.axes[-1].transposed else 1  # in which case all strides are one
     axes = tuple(
         (a.result, a.taps, a.stride, -sign * a.padding, sign * a.dilation) for a in whole.axes
@@ -92,7 +93,13 @@ def correlate(
     if not (x.size and weight.size and out.size):
         out[...] = 0 if bias is None else bias.reshape(-1, *[1] * len(problem.axes))
         return
-    real, source, result = real_of(x), _memory_of(x), _memory_of(out)
+    real = real_of(x)
+    if method == "auto" and (plain := in_phases(problem, real)):
+        phases = aligned_empty(plain.result_shape, real)
+        correlate(plain, method, split(problem, x, plain.source_shape), weight, bias, phases)
+        join(problem, phases, out)
+        return
+    source, result = _memory_of(x), _memory_of(out)
     plan = plan_for(problem, (source.steps, result.steps), real, method, thread_count(), False)
     weights = as_input(weight).reshape(-1)
     offsets = np.zeros(out.shape[1]) if bias is None else as_input(bias, np.float64)
@@ -104,6 +111,11 @@ def correlate(
         _add_outliers(problem, source, result, weights, limit, False)
 
 
+def _pads_safely(problem: Problem, x: Array) -> bool:
+    """The zeros after a short phase of the gradient would turn a NaN of `x` into more."""
+    return not any(a.result % a.dilation for a in problem.axes) or math.isfinite(largest(x))
+
+
 def weight_gradient(
     problem: Problem, method: str, x: Array, gradient: Array
 ) -> tuple[Array, Array]:
@@ -111,6 +123,9 @@ def weight_gradient(
     real, size = real_of(x), problem.groups * problem.weight_steps[0]
     if not (x.size and gradient.size):
         return np.zeros(size, real), bias_gradient(gradient)
+    if method == "auto" and (plain := in_phases(problem, real)) and _pads_safely(problem, x):
+        pairs = (x, plain.source_shape), (gradient, plain.result_shape)
+        return weight_gradient(plain, method, *(split(problem, *pair) for pair in pairs))
     source, result = _memory_of(x), _memory_of(gradient)
     plan = plan_for(problem, (source.steps, result.steps), real, method, thread_count(), True)
     sums = np.zeros(plan.parts * size, real), np.zeros(plan.parts * gradient.shape[1])

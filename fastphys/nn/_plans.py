@@ -68,7 +68,7 @@ class Plan:
         self.kernel = driver(make(real) if make else direct_engine(real, engine), real)
         #: Where to look for the typical size of the source, if its outliers need that.
         self.samples = (
-            sample_places(problem.reversed().result_shape, steps[SOURCE])
+            sample_places(problem.source_shape, steps[SOURCE])
             if engine in (WINOGRAD, SPECTRAL)
             else None
         )
@@ -111,7 +111,7 @@ class Plan:
         # A read of a window may spoil a square of numbers past it.
         rooms = [spread_out(draft.rooms.get(i, 0) + width**2) for i in range(*PLAN["room"].shape)]
         lines = sum(rooms) * np.dtype(draft.real).itemsize // 64, draft.places // 8 + 2
-        shapes = np.array([problem.reversed().result_shape, problem.result_shape])
+        shapes = np.array([problem.source_shape, problem.result_shape])
         draft.fields.update(
             shape=shapes,
             steps=steps,

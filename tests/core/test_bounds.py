@@ -9,10 +9,10 @@ from tests.core.overruns import WAYS
 
 SCRIPT = """
     import os, resource
-    from fastphys._core import inputs, threads
+    from fastphys._core import arrays, threads
     from tests.core.overruns import WAYS, reach
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    room = inputs.aligned_empty((5, 16), np.float32)  # so that no overrun does harm
+    room = arrays.aligned_empty((5, 16), np.float32)  # so that no overrun does harm
     room[...] = 0
     for way, name in enumerate(WAYS):
         reach(2, 0.0, way, 0, room[1], room[3])

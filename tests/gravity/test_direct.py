@@ -56,6 +56,17 @@ def test_large_sums_keep_their_accuracy(real, threads, rng):
     assert np.abs(forces.sum(0)).max() < BOUNDS[real] * np.abs(forces).sum() / 100
 
 
+@each_dtype
+@pytest.mark.parametrize("softening", [0, 0.05])
+@pytest.mark.parametrize("on_sources", [0, 0.02, 1])
+def test_many_probes_on_and_off_the_sources(real, softening, on_sources, rng):
+    x, masses = rng.random((900, 3)).astype(real), rng.random(900)
+    at = np.where(rng.random((900, 1)) < on_sources, x, rng.random(x.shape, real))[:859]
+    field = Direct(softening=softening, kernel="spline").field(x, masses, at=at)
+    for values, truth in zip(field, direct_field(x, masses, softening, "spline", at=at)):
+        assert rms_error(values, truth) < BOUNDS[real]
+
+
 def test_hand_worked_cases():
     assert_allclose(Direct().potential(on_x(0, 1, 10), [1, 1, 1]), [-1.1, -10 / 9, -19 / 90])
     assert_allclose(Direct().acceleration(on_x(0, 0, 1), 1), on_x(1, 1, -2))

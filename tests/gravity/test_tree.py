@@ -6,6 +6,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+import scipy.spatial
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fastphys as fp
@@ -61,6 +62,16 @@ def test_softenings_that_differ(name, kernel, rng):
         tree, direct = (kind(softening=softening, kernel=kernel) for kind in (Tree, Direct))
         assert_within(tree.field(x, masses), direct.field(x, masses), 1e-3)
         assert_within(tree.field(x, masses, at=probes), direct.field(x, masses, at=probes), 1e-3)
+
+
+@pytest.mark.parametrize("is_adaptive", [False, True])
+def test_a_large_cluster_with_a_softening_for_each_particle(is_adaptive, rng):
+    """Kinds of softening err alike, which a sample can miss only at such a size."""
+    x = snapshots.plummer(100_000, rng)[0]
+    adaptive = scipy.spatial.KDTree(x).query(x, [16])[0][:, 0] / 2
+    softening = adaptive if is_adaptive else 0.1 * rng.random(len(x))
+    tree, direct = (kind(softening=softening).field(x, 1.0) for kind in (Tree, Direct))
+    assert_within(tree, direct, 0.8e-3)
 
 
 @pytest.mark.parametrize("distance", [0, 1, 1e6])

@@ -52,7 +52,7 @@ def check(op, expected_of, rng):
         matrix = op.tocsr()
         assert_allclose(matrix @ x.ravel(), expected.ravel(), atol=1e-10)
         for part, pattern, image in (op, matrix, x), (op.T, matrix.T, y):
-            missing = rng.random(image.shape) < 2 / image.size
+            missing = rng.random(image.shape) < rng.choice([2 / image.size, 0.3])
             result = part.apply(np.where(missing, np.nan, image)).ravel()
             assert_array_equal(np.isnan(result), abs(pattern) @ missing.ravel() > 0)
             assert_allclose(
@@ -183,6 +183,18 @@ def test_cases_that_broke_other_libraries(method):
         assert_allclose(blur(spoilt, ones, nan="interpolate", boundary="wrap"), 1681, rtol=1e-6)
     with pytest.raises(ValueError, match="overflows float32"):
         blur(image, ones * 1e33)
+
+
+@each_method
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_gap_in_any_tile_of_a_batch_spoils_only_its_footprint(method, threads, rng):
+    images, psf = rng.random((2, 500, 700), np.float32), rng.random((7, 9))
+    op = PSF(psf, images.shape[1:], method=method)
+    for image, y, x in (0, 3, 4), (0, 250, 300), (1, 496, 695):
+        spoilt, expected = images.copy(), op.apply(images)
+        spoilt[image, y, x], expected[image, y - 3 : y + 4, x - 4 : x + 5] = np.inf, np.nan
+        with fp.threads(threads):
+            assert_allclose(op.apply(spoilt), expected, rtol=1e-5)
 
 
 def test_scipy_solves_with_an_operator_that_was_pickled(rng):

@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
+import scipy.optimize
 import scipy.special
 from numpy.testing import assert_allclose
 
 from fastphys.imaging import retrieve_phase, widefield_psf
+from fastphys.imaging._descent import minimised
 from fastphys.imaging.optics import zernike
 from tests import scenes
 
@@ -50,6 +52,13 @@ def test_the_phase_of_a_cell():
     assert found.misfit == pytest.approx(0.005, rel=0.1)
 
 
+def test_l_bfgs_finds_the_end_of_rosenbrocks_valley():
+    def objective(x):
+        return scipy.optimize.rosen(x), scipy.optimize.rosen_der(x)
+
+    assert_allclose(minimised(objective, np.zeros(20), 300, list), 1, atol=1e-6)
+
+
 def smooth(rng, width):
     field = scipy.ndimage.gaussian_filter(rng.normal(size=(96, 110)), width, mode="wrap")
     return (field - field.mean()) / field.std()
@@ -93,6 +102,7 @@ BAD_CALLS = {
     r"defocus \(3,\)": lambda: retrieve_phase(STACK, [0, 1, 2], **LIGHT),
     "two distances": lambda: retrieve_phase(STACK, [1, 1], **LIGHT),
     "a numerical_aperture": lambda: retrieve_phase(STACK, [0, 1], zernike=3, **LIGHT),
+    "shows no phase": lambda: retrieve_phase(STACK, [0, 9], wavelength=5e-7, pixel_size=6.5),
     "no positive pixel": lambda: retrieve_phase(0 * STACK, [0, 1], **LIGHT),
 }
 

@@ -173,6 +173,30 @@ def test_wiener_chooses_nearly_the_best_balance(boundary, noise, rng):
     assert errors[0] < 1.4 * min(errors[1:])
 
 
+@pytest.mark.parametrize("boundary", ["reflect", "wrap", "zero", "mirror"])
+@pytest.mark.parametrize("gaps", [0, 0.03])
+@pytest.mark.parametrize(
+    ("shape", "taps"),
+    [((61,), (6,)), ((23, 30), (5, 5)), ((5, 14), (13, 4)), ((6, 7, 8), (3,) * 3)],
+)
+def test_wiener_solves_its_normal_equations(shape, taps, gaps, boundary, rng):
+    seen, uneven = (
+        np.where(rng.random(shape) < gaps, np.nan, 5 + rng.random(shape)),
+        rng.random(taps),
+    )
+    steps, known = np.abs(np.indices((3,) * len(shape)) - 1).sum(axis=0), np.isfinite(seen).ravel()
+    stencil = (steps == 1) - 2 * len(shape) * (steps == 0)
+    bend = PSF(stencil, shape, boundary="wrap" if boundary == "wrap" else "reflect").tocsr()
+    for psf in uneven, np.ones(taps):
+        blur = PSF(psf, shape, boundary=boundary).tocsr()[known]
+        for balance in 0.1, 1e3:
+            normal = (blur.T @ blur + balance * bend.T @ bend).toarray()
+            truth = np.linalg.solve(normal, blur.T @ seen.ravel()[known]).reshape(shape)
+            for real in np.float32, np.float64:
+                found = wiener(seen.astype(real), psf, balance=balance, boundary=boundary)
+                assert found.dtype == real and rms(found - truth) < 1e-3 * rms(truth)
+
+
 def test_wiener_does_not_blow_up_the_edges_of_a_crop_without_noise():
     psf, frame = gaussian(15, 2), np.s_[40:200, 50:220]
     seen, truth = convolve(CAMERA, psf)[frame], CAMERA[frame]

@@ -8,6 +8,8 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fastphys as fp
+from fastphys.nn._options import check_options, convolution
+from fastphys.nn._phases import in_phases
 from tests.layers import BOUNDS, random_layer, reference, relative_error
 
 each_real = pytest.mark.parametrize("real", [np.float32, np.float64])
@@ -274,3 +276,33 @@ BAD_CALLS = {
 def test_bad_arguments_are_named(message):
     with pytest.raises((ValueError, TypeError, MemoryError), match=message):
         BAD_CALLS[message]()
+
+
+@each_real
+@pytest.mark.parametrize(
+    ("shape", "taps", "options"),
+    [
+        ((2, 32, 41, 44), (3, 3), {"dilation": 2, "padding": 2}),
+        ((3, 40, 37, 50), (3, 3), {"dilation": (3, 1), "padding": (6, 0)}),
+        ((2, 32, 45, 47), (4, 3), {"dilation": (2, 4), "padding": (0, 4)}),
+        ((1, 32, 13, 14, 15), (3, 3, 3), {"dilation": 2, "padding": "same"}),
+    ],
+)
+def test_dilated_layers_in_phases(shape, taps, options, real, rng):
+    x, weight = (rng.normal(size=n).astype(real) for n in (shape, (33, shape[1], *taps)))
+    assert in_phases(convolution(shape, weight.shape, check_options(weight.shape, **options)), real)
+    assert_matches(x, weight, rng.normal(size=33), **options)
+    x[(0, 5, *[-2] * len(taps))] = np.nan
+    output = fp.nn.conv(x, weight, **options)
+    found = fp.nn.conv_backward(np.ones_like(output), x, weight, **options)[1]
+    assert_array_equal(np.isnan(output), np.isnan(reference(x, weight, np.zeros(33), **options)))
+    truth = reference(x, weight, np.zeros(33), np.ones_like(output), **options)[1]
+    assert_array_equal(np.isnan(found), np.isnan(truth))
+
+
+@pytest.mark.parametrize("extra", [0, 1, 2])
+def test_a_dilated_transposed_layer_in_phases(extra, rng):
+    x, weight = rng.normal(size=(2, 32, 40, 42)), rng.normal(size=(32, 40, 3, 3))
+    options = {"dilation": 3, "padding": 3, "output_padding": extra}
+    truth = torch.nn.functional.conv_transpose2d(torch.tensor(x), torch.tensor(weight), **options)
+    assert relative_error(fp.nn.conv_transpose(x, weight, **options), truth.numpy()) < 1e-12
