@@ -4,12 +4,19 @@
 amount of data, and `form` recasts the main array.
 """
 
+import io
+from contextlib import redirect_stdout
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
 import numpy as np
 import scipy.sparse.linalg
+import scipy.spatial
 import torch
 
 import fastphys as fp
 import fastphys.torch
+from fastphys import cli
 from tests.snapshots import plummer
 
 _rng = np.random.default_rng(0)
@@ -46,6 +53,8 @@ def tree(scale, real, form, method="acceleration", probes=False, clustered=False
     x = form(_points(count := int(100_000 * scale), real, clustered))
     if options.pop("varied", False):
         options["softening"] = 0.002 * _rng.random(count)
+    if options.pop("adaptive", False):
+        options["softening"] = scipy.spatial.KDTree(x).query(x, [16])[0][:, 0] / 2
     return _field_job(fp.gravity.Tree(**options), x, method, "equal", probes), count
 
 
@@ -95,6 +104,29 @@ def halos(scale, real, form, clustered=False):
 def universe(scale, real, form, prime=False, **options):
     n, cosmology = _side(64, scale, 3, prime), fp.cosmology.Cosmology()
     return lambda: fp.cosmology.simulation(cosmology, n=n, mesh=n, dtype=real, **options), n**3
+
+
+def whole_run(scale, real, form, way="Python"):
+    """Twenty steps, with a checkpoint and a snapshot."""
+    n, dtype = _side(64, scale, 3), np.dtype(real).name
+
+    def in_python(folder):
+        run = fp.cosmology.simulation(fp.cosmology.Cosmology(), n=n, mesh=2 * n, dtype=dtype)
+        run.run(1.0, steps=20, checkpoint=folder / "checkpoint.hdf5", progress=False)
+        run.save(folder / "snapshot.hdf5")
+
+    def by_command(folder):
+        (path := folder / "run.toml").write_text(
+            f"initial_conditions = {{n = {n}, mesh = {2 * n}, dtype = '{dtype}'}}\nrun.steps = 20\n"
+            "output = {spectra = false, halos = false, pictures = false}"
+        )
+        cli.main(["run", str(path), "--output", str(folder / "out")], standalone_mode=False)
+
+    def call():
+        with TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
+            (in_python if way == "Python" else by_command)(Path(folder))
+
+    return call, n**3
 
 
 def gas(scale, real, form, prime=False, ndim=3, speed=0.1, **options):
@@ -168,7 +200,8 @@ _YES, _FIELD, _SCHEMES = [True], ["potential", "field"], ["ngp", "tsc", "pcs"]
 #: Each job, and the options that are varied from its defaults.
 JOBS = {
     direct: _each(method=_FIELD, probes=_YES, varied=_YES, kernel=["spline"]),
-    tree: _each(method=_FIELD, probes=_YES, clustered=_YES, varied=_YES, softening=[0.002]),
+    tree: _each(method=_FIELD, probes=_YES, clustered=_YES, varied=_YES, softening=[0.002])
+    + [{"clustered": True, "adaptive": True, "kernel": law} for law in ("plummer", "spline")],
     mesh_force: _each(method=_FIELD, masses=["unequal"], probes=_YES, prime=_YES, clustered=_YES)
     + _each(scheme=_SCHEMES),
     tree_pm: _each(method=_FIELD, prime=_YES, clustered=_YES, kernel=["plummer"]),
@@ -179,6 +212,7 @@ JOBS = {
     particle_spectrum: _each(prime=_YES, clustered=_YES, multipoles=[(0, 2, 4)]),
     halos: _each(clustered=_YES),
     universe: _each(prime=_YES, fixed=_YES, gas=_YES),
+    whole_run: _each(way=["command line"]),
     gas: _each(prime=_YES, ndim=[1, 2], speed=[100], riemann=["hll"], boundary=["reflect"])
     + _each(scalars=[[0.5, 0.5]]),
     blur: _each(way=["adjoint", "LinearOperator", "convolve"], prime=_YES, ndim=[1, 3])
