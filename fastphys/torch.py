@@ -197,7 +197,7 @@ def _transposed_forward(layer: Any, input: Tensor, output_size: list[int] | None
     )
     function = getattr(nn.functional, f"conv_transpose{ndim}d")
 
-    def original(*tensors: Tensor | None) -> Tensor:
+    def original(*tensors: Any) -> Tensor:  # torch.compile 2.6 can't trace `Tensor | None`
         return function(*tensors, *settings, extra, layer.groups, layer.dilation)
 
     return _convolve(layer, original, extra, input, layer.weight, layer.bias)

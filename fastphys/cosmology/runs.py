@@ -71,23 +71,14 @@ def simulation(
         gravity = _gravity(mesh, box, softening, ranks)
         if is_on_gpu := as_device(device) is not np:
             gravity._require_gpu_path()
-        extra = 0 if softening is None else 40 * n**3 + 2 * mesh**3
-        numbers = max(14 * n**3, 9 * n**3 + 1.1 * mesh**3 + extra) + 18 * mesh**3 * gas
-        ranks.require_memory(numbers * np.dtype(real).itemsize, f"a run with n={n} and mesh={mesh}")
-        if gas:
-            require_planes(ranks, n, "the lattice, through which the gas attracts,")
-
-        k = 2 * math.pi / box * np.sqrt(np.arange(1, 3 * (n // 2) ** 2 + 1))
-        highest = 2 * math.pi / box * math.sqrt(3) * max((n - 1) // 2, 1)
-        spectrum = cosmo.linear_power if power is None else power_function(power, k[0], highest)
-        amplitudes = np.r_[0, (-1 if inverted else 1) * np.sqrt(spectrum(k) / box**3)]
+        _require_room(n, mesh, softening is not None, gas, real, ranks)
+        amplitudes = (-1 if inverted else 1) * _amplitudes(cosmo, power, n, box)
         a, critical = 1 / (1 + redshift), 3 * H0**2 / (8 * math.pi * G)
 
         def lattice(side: int, offset: float) -> tuple[Array, Array]:
             slabs = Slabs.even(ranks, side)
-            density = gaussian_modes(
-                slabs, side**3 * amplitudes, seed, fixed, offset / mesh, real, n
-            )
+            scaled = side**3 * amplitudes
+            density = gaussian_modes(slabs, scaled, seed, fixed, offset / mesh, real, n)
             return displaced_lattice(density, slabs, cosmo, a, box, offset / mesh * box)
 
         baryons, density = None, cosmo.omega_b * critical
@@ -104,6 +95,22 @@ def simulation(
         )
         run._shared = False
         return run.to(device) if is_on_gpu else run
+
+
+def _require_room(n: int, mesh: int, has_tree: bool, gas: bool, real: Real, ranks: Ranks) -> None:
+    extra = (40 * n**3 + 2 * mesh**3) * has_tree
+    numbers = max(14 * n**3, 9 * n**3 + 1.1 * mesh**3 + extra) + 18 * mesh**3 * gas
+    ranks.require_memory(numbers * np.dtype(real).itemsize, f"a run with n={n} and mesh={mesh}")
+    if gas:
+        require_planes(ranks, n, "the lattice, through which the gas attracts,")
+
+
+def _amplitudes(cosmo: Cosmology, power: Any, n: int, box: float) -> Array:
+    """The rms of a mode for each whole k², in fundamentals."""
+    k = 2 * math.pi / box * np.sqrt(np.arange(1, 3 * (n // 2) ** 2 + 1))
+    highest = 2 * math.pi / box * math.sqrt(3) * max((n - 1) // 2, 1)
+    spectrum = cosmo.linear_power if power is None else power_function(power, k[0], highest)
+    return np.r_[0, np.sqrt(spectrum(k) / box**3)]
 
 
 def _gravity(mesh: int, box: float, softening: float | None, ranks: Ranks) -> MeshSolver:

@@ -68,11 +68,9 @@ def _encounter_rates(
     nearest = sources[nearest]
     r = np.hypot(distances, np.maximum(eps[nearest], eps[:, None]))
     r[(r == 0) | (nearest == np.arange(len(masses))[:, None])] = np.inf
-    tides = (G * masses[nearest] / r / r / r).sum(axis=1) + pulls * np.sqrt(
-        pulls / (G * masses.max())
-    )
+    tides = (G * masses[nearest] / r / r / r).sum(axis=1)
+    tides += pulls * np.sqrt(pulls / (G * masses.max()))
     flybys = (_lengths(velocities[nearest] - velocities[:, None]) / r).max(axis=1)
-    is_resolved = r.min(axis=1) > RESOLVED_ULPS * np.finfo(positions.dtype).eps * _lengths(
-        positions
-    )
+    rounding = RESOLVED_ULPS * np.finfo(positions.dtype).eps * _lengths(positions)
+    is_resolved = r.min(axis=1) > rounding
     return np.where(is_resolved, tides / RADIANS_A_STEP**2 + (flybys / FLYBY_A_STEP) ** 2, np.inf)

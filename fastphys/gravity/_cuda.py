@@ -89,10 +89,9 @@ def _sum_kernel(variant: Variant, is_softened: bool) -> Callable[..., None]:
         start, group = item // groups * _RUN, item % groups
         own, totals = stack(real, room), stack(real, sums_size)
         for k in range(_TARGETS):
+            target = min(group + k * groups, len(targets) - 1)
             for column in range(EPS2 + 1):
-                own[k * (EPS2 + 1) + column] = targets[
-                    min(group + k * groups, len(targets) - 1), column
-                ]
+                own[k * (EPS2 + 1) + column] = targets[target, column]
             for row in range(4):
                 totals[4 * k + row] = 0
         for j in range(start, min(start + _RUN, len(sources))):

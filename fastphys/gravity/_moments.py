@@ -61,10 +61,8 @@ def _find_size(points: Pointer, pitch: int, start: int, stop: int, cell: Pointer
         )
         farthest = maximum(r2, farthest)
         fourth = fma(r2 * r2, load(points, MASS * pitch + i, WIDTH), fourth)
-    cell[RADIUS], cell[SPREAD] = (
-        sqrt(lane_max(farthest)),
-        sqrt(sqrt(lane_sum(fourth) * inverse(cell[CELL_MASS]))),
-    )
+    cell[RADIUS] = sqrt(lane_max(farthest))
+    cell[SPREAD] = sqrt(sqrt(lane_sum(fourth) * inverse(cell[CELL_MASS])))
 
 
 @jitable

@@ -217,11 +217,8 @@ def sorter(style: Style) -> Callable[..., tuple[int, int, float]]:
             wide_bits &= ~lane_bits(could_be & ~is_far)  # opening those would not help
             for lane in range(count if target.radius == 0 else 0):  # a point is not far from itself
                 link = link_of(scene, entries[lane])
-                if (
-                    link[START] < target.stop
-                    and target.start < link[STOP]
-                    and not entries[lane] % IMAGES
-                ):
+                holds = link[START] < target.stop and target.start < link[STOP]
+                if holds and not entries[lane] % IMAGES:
                     far_bits &= ~(1 << lane)
             near_bits = lane_bits(matters) & ~far_bits
             for lane in range(WIDTH):  # lists are always written, and only their counts decide

@@ -148,9 +148,8 @@ def partition(records: Array, borders: Any, most: int) -> tuple[Array, int]:
     count = len(records)
     depths, cuts = np.zeros(count + 1, np.int16), np.asarray(borders, np.intp)
     depths[cuts] = 1
-    for size in [part for part in (2 * count // 3, count // 8, count // 128) if part > 2**12] + [
-        most
-    ]:
+    pieces = [part for part in (2 * count // 3, count // 8, count // 128) if part > 2**12]
+    for size in *pieces, most:
         _split_pieces(count, 1e-8 * count, records, depths, cuts, size)
         cuts = np.flatnonzero(depths > 0)
     links, depth = np.empty((2 * len(cuts) - 3, 4), np.intp), int(depths.max()) + len(borders)

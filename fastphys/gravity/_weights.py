@@ -77,10 +77,9 @@ def guess_weights(
     for first in range(start * WIDTH, stop * WIDTH, WIDTH):
         count = min(WIDTH, len(leaves) - first)
         for lane in range(WIDTH):
+            cell = pointer(scene.cells, leaves[first + min(lane, count - 1)] * CELL)
             for column in range(CELL):
-                rows[column * WIDTH + lane] = scene.cells[
-                    leaves[first + min(lane, count - 1)] * CELL + column
-                ]
+                rows[column * WIDTH + lane] = cell[column]
         for row, values in enumerate(_rough_field(scene, len(links) - 1, rows, pending)):
             store(found, row * WIDTH, values)
         for lane in range(count):

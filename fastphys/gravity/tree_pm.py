@@ -125,9 +125,8 @@ class TreePM(MeshSolver):
         job = Job(positions, masses, at, np.array([softening]), law, tolerance, self._box, cutoff)
         add_field(job, self._G, acceleration, potential)
         if len(potential):  # without the short range's mean, and the mesh's self-energy
-            potential += self._frequency2(masses, len(positions)) * self._split.short_transform(
-                np.zeros(1)
-            )
+            mean = self._split.short_transform(np.zeros(1))
+            potential += self._frequency2(masses, len(positions)) * mean
             if at is None:
                 potential += masses * (self._G * self._split.smooth(0.0))
 

@@ -99,9 +99,8 @@ def flux_loop(scheme: Scheme) -> Callable[..., None]:
         """Raise the order of the fluxes' differences, except near a jump."""
         step = strip.spacing
         for j in range(0, strip.size + step, width):
-            rough = load(work, jumps + j + 2 * step, width) + load(
-                work, jumps + j + 3 * step, width
-            )
+            marks = pointer(work, jumps + j)
+            rough = load(marks, 2 * step, width) + load(marks, 3 * step, width)
             for variable in range(fields):
                 flux = pointer(work, fluxes + variable * pitch + j)
                 here = load(flux, 2 * step, width)

@@ -61,9 +61,8 @@ def _star_velocity(state: _State, p_star: float, gamma: float) -> float:
     if rho == 0:
         return -math.inf
     if p_star > p:
-        return u - (p_star - p) / math.sqrt(rho) / math.sqrt(
-            ((gamma + 1) * p_star + (gamma - 1) * p) / 2
-        )
+        mean = ((gamma + 1) * p_star + (gamma - 1) * p) / 2
+        return u - (p_star - p) / math.sqrt(rho) / math.sqrt(mean)
     change = math.expm1((gamma - 1) / (2 * gamma) * math.log(p_star / p)) if p_star else -1
     return u - 2 * math.sqrt(gamma * p / rho) / (gamma - 1) * change
 

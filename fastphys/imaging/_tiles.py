@@ -138,12 +138,8 @@ def window_loader(real: Real, finds_depth: bool) -> Callable[..., None]:
             if is_weighted and count:
                 along_y, along_x = _weights(work, job, sizes, from_y)
             at = x + first - lead
-            weights = (
-                is_weighted,
-                along_y,
-                pointer(along_x, at),
-                _ROWS_AHEAD * (tiling.fold or sizes[2]),
-            )
+            ahead = _ROWS_AHEAD * (tiling.fold or sizes[2])
+            weights = is_weighted, along_y, pointer(along_x, at), ahead
             run = pointer(line, first), pointer(pixels, at), last - first
             depth, energy = copy_run(run[0], run[1], run[2], weights, (depth, energy))
             for low, high in (0, first), (last, count):

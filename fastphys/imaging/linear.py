@@ -1,7 +1,6 @@
 """Linear deconvolution, with a penalty on curvature."""
 
 import math
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,8 +17,7 @@ from fastphys.imaging.operator import as_image, as_psf
 from fastphys.imaging.psf import PSF
 
 _TOLERANCE, _MOST_ITERATIONS = 3e-5, 300
-#: Balances, over the square of the PSF's total, for which float32 is enough.
-_MODERATE = 1e-6, 1e12
+_SMOOTHER = 300  # times the balance, for a solution that only fills gaps
 
 
 def _refined(
@@ -53,6 +51,22 @@ def _refined(
     return modes
 
 
+def _iterated(
+    blur: PSF, waves: Waves, weight: float | None, image: Array, known: Array | None, lit: Any
+) -> Array:
+    """The solution's modes, for an `image` whose gaps are filled with their nearest pixels."""
+
+    def solve(modes: Array, weight: float) -> Array:
+        return _refined(waves.filtered(modes, weight), blur, waves, weight, image, known)
+
+    modes = waves.forward(image / lit)
+    if weight is None and known is not None:
+        # That filling draws noise out into streaks, which would pass for detail.
+        smooth = waves.inverse(solve(modes, _SMOOTHER * waves.cross_validated(modes)))
+        modes = waves.forward(np.where(known, image, blur.apply(smooth)) / lit)
+    return solve(modes, waves.cross_validated(modes) if weight is None else weight)
+
+
 def _as_arguments(observed: Any, psf: Any) -> tuple[Array, Array, float]:
     require_cpu(observed, "observed", "wiener")
     image = as_image(observed, "observed")
@@ -63,6 +77,12 @@ def _as_arguments(observed: Any, psf: Any) -> tuple[Array, Array, float]:
         raise ValueError(f"psf sums to {taps.sum() * gain}; expected a PSF with a total")
     require_memory(14 * image.nbytes, "the Wiener filter")
     return image, taps, gain
+
+
+def _suits_float32(taps: Array, weight: float | None) -> bool:
+    """Whether the balance is moderate, and the PSF's total is not lost among its taps."""
+    size = float(np.abs(taps).sum())
+    return abs(taps.sum()) > size / 10 and (weight is None or 1e-6 <= weight / size**2 <= 1e12)
 
 
 @refusing_overflow("the filter", "a balance nearer the square of the psf's total")
@@ -77,19 +97,19 @@ def wiener(
     given, taps, gain = _as_arguments(observed, psf)
     boundary, total = as_choice(boundary, "boundary", BOUNDARIES), float(taps.sum())
     weight = None if balance is None else as_non_negative(balance, "balance") / gain / gain
-    is_moderate = weight is None or _MODERATE[0] <= weight / total**2 <= _MODERATE[1]
-    real = real_of(given) if is_moderate else np.float64
+    real = real_of(given) if _suits_float32(taps, weight) else np.float64
     known = None if math.isfinite(peak := largest(given)) else require_known(given)
     image = given if known is None else filled(given)
     unit = power_of_two(peak if known is None else largest(image))
     image = restored(as_input(image, real), 1 / unit, real)
 
-    waves, blur = Waves(taps, image.shape, boundary, real), partial(PSF, taps, image.shape)
-    # Cosines know nothing of the dark rim that a zero boundary leaves.
-    lit = blur().apply(np.ones_like(image)) / total if boundary == "zero" else None
-    modes = waves.forward(image if lit is None else image / lit.clip(0.1))
-    weight = waves.cross_validated(modes) if weight is None else weight
-    modes = waves.filtered(modes, weight)
-    if known is not None or not waves.are_exact:
-        modes = _refined(modes, blur(boundary=boundary), waves, weight, image, known)
+    waves = Waves(taps, image.shape, boundary, real)
+    if known is None and waves.are_exact:
+        modes = waves.forward(image)
+        modes = waves.filtered(modes, waves.cross_validated(modes) if weight is None else weight)
+    else:
+        blur = PSF(taps, image.shape, boundary=boundary)
+        # Cosines know nothing of the dark rim that a zero boundary leaves.
+        lit = (blur.apply(np.ones_like(image)) / total).clip(0.1) if boundary == "zero" else 1
+        modes = _iterated(blur, waves, weight, image, known, lit)
     return restored(waves.inverse(modes), unit / gain, given.dtype)

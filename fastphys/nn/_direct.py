@@ -28,6 +28,7 @@ from fastphys.nn._work import (
     box_of,
     room,
     table,
+    units_in,
 )
 
 DENSE, DEPTHWISE, PLANAR = "dense", "depthwise", "planar"
@@ -36,7 +37,7 @@ DENSE, DEPTHWISE, PLANAR = "dense", "depthwise", "planar"
 @jitable
 def _places(work: Work, box: Box) -> tuple[Pointer, Pointer, int]:
     """Where each of a box's units lies in the source's window and in the result's."""
-    units = box.counts[0] * box.counts[1] * box.counts[2] * box.counts[3]
+    units = units_in(box)
     return pointer(work.places, 4), pointer(work.places, 4 + units), units
 
 
@@ -92,13 +93,8 @@ def direct_engine(real: Real, kind: str) -> Engine:
             _tabulate(work, box, row_of(result_window(work, box)), unit)
         window, near, left_out = source_window(work, box), room(work, INPUTS), 0
         for channel in range(0, panel.channels, pixel):
-            fetch(
-                work,
-                window,
-                panel.first_channel + channel,
-                min(pixel, panel.channels - channel),
-                near,
-            )
+            first, count = panel.first_channel + channel, min(pixel, panel.channels - channel)
+            fetch(work, window, first, count, near)
             if not in_vectors:
                 left_out += tame(near, pixels_of(window), work.limit)
             near = pointer(near, work.plan.volume)
@@ -122,9 +118,8 @@ def direct_engine(real: Real, kind: str) -> Engine:
         for phase in range(phases[0] * phases[1] * phases[2]):
             line, x = divmod(phase, phases[2])
             z, y = divmod(line, phases[1])
-            offset = (z * window.sizes[2] + y) * row_of(window) + x * (
-                width if in_vectors else window.length
-            )
+            offset = (z * window.sizes[2] + y) * row_of(window)
+            offset += x * (width if in_vectors else window.length)
             first, terms = firsts[phase], firsts[phase + 1] - firsts[phase]
             at = Indices(rows, places, units, pointer(table(work, IN_WINDOW), first), terms)
             weights = held_in(work, pointer(held, first * step))

@@ -166,11 +166,8 @@ def _vector_runs(real: Real) -> tuple[Callable[..., None], Callable[..., None]]:
         elif line.step == 1:
             for i in range(low, high, width):
                 for lane in range(width):
-                    store(
-                        block,
-                        lane * width,
-                        load(far, i + min(lane, last) * line.channel_step, width),
-                    )
+                    values = load(far, i + min(lane, last) * line.channel_step, width)
+                    store(block, lane * width, values)
                 transpose(block, width, pointer(near, i * width), width, width)
         else:
             for i in range(low, high):
@@ -179,10 +176,9 @@ def _vector_runs(real: Real) -> tuple[Callable[..., None], Callable[..., None]]:
             i = edge if edge < low else edge + high - low
             at = source_index(x + i, line.size, line.mode) if row >= 0 else -1
             store(near, i * width, like(load(near, 0, width), 0))
+            pixel = pointer(line.memory, row + at * line.step)
             for lane in range(line.channels if at >= 0 else 0):
-                near[i * width + lane] = line.memory[
-                    row + at * line.step + lane * line.channel_step
-                ]
+                near[i * width + lane] = pixel[lane * line.channel_step]
 
     @jitable
     def write(line: Line, row: int, x: int, length: int, near: Pointer, bias: Pointer) -> None:

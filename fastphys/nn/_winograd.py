@@ -30,17 +30,13 @@ from fastphys.nn._work import (
     box_of,
     room,
     table,
+    units_in,
 )
 
 
 @jitable
 def _triple(numbers: Any) -> tuple[int, int, int]:
     return numbers[0], numbers[1], numbers[2]
-
-
-@jitable
-def _tiles_in(box: Box) -> int:
-    return box.counts[0] * box.counts[1] * box.counts[2] * box.counts[3]
 
 
 @jitable
@@ -89,13 +85,8 @@ def winograd_engine(real: Real) -> Engine:
         window, modes, left_out = source_window(work, box), room(work, INPUTS), 0
         tiles = tiles_of(work, box, window)
         for channel in range(0, panel.channels, width):
-            fetch(
-                work,
-                window,
-                panel.first_channel + channel,
-                min(width, panel.channels - channel),
-                tiles.start,
-            )
+            first, count = panel.first_channel + channel, min(width, panel.channels - channel)
+            fetch(work, window, first, count, tiles.start)
             left_out += tame(tiles.start, pixels_of(window) * width, work.limit)
             interpolate(work, tiles, modes, plan.mode_step[0])
             modes = pointer(modes, plan.volume)
@@ -119,7 +110,7 @@ def winograd_engine(real: Real) -> Engine:
     def apply(work: Work, number: int, panel: Panel, held: Pointer) -> None:
         plan, box, vectors = work.plan, box_of(work.plan, number), table(work, VECTORS)
         inputs, outputs = _stack(plan, room(work, INPUTS), 0), _stack(plan, room(work, OUTPUTS), 1)
-        at = Indices(vectors, vectors, _tiles_in(box), table(work, IN_WINDOW), panel.channels)
+        at = Indices(vectors, vectors, units_in(box), table(work, IN_WINDOW), panel.channels)
         multiply(
             inputs, _stack(plan, held, 2), outputs, at, _points(plan), halves(panel) == 2, False
         )
@@ -128,13 +119,8 @@ def winograd_engine(real: Real) -> Engine:
         for half in range(halves(panel)):
             moments(work, tiles, pointer(outputs.start, half * outputs.gap), outputs.next)
             done = half * width
-            write(
-                work,
-                window,
-                panel.first_filter + done,
-                min(panel.filters - done, width),
-                tiles.start,
-            )
+            first, count = panel.first_filter + done, min(panel.filters - done, width)
+            write(work, window, first, count, tiles.start)
 
     @jitable
     def learn(work: Work, number: int, panel: Panel, held: Pointer, adds: bool) -> None:
@@ -144,16 +130,11 @@ def winograd_engine(real: Real) -> Engine:
         tiles = tiles_of(work, box, window)
         for half in range(halves(panel)):
             done = half * width
-            fetch(
-                work,
-                window,
-                panel.first_filter + done,
-                min(panel.filters - done, width),
-                tiles.start,
-            )
+            first, count = panel.first_filter + done, min(panel.filters - done, width)
+            fetch(work, window, first, count, tiles.start)
             add_bias(work, panel, half, total(tiles.start, pixels_of(window)))
             evaluate(work, tiles, pointer(outputs.start, half * outputs.gap), outputs.next)
-        at = Indices(table(work, IN_WINDOW), vectors, panel.channels, vectors, _tiles_in(box))
+        at = Indices(table(work, IN_WINDOW), vectors, panel.channels, vectors, units_in(box))
         multiply(
             inputs, outputs, _stack(plan, held, 2), at, _points(plan), halves(panel) == 2, adds
         )

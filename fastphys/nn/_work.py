@@ -115,6 +115,11 @@ def _along(extent: int, size: int, number: int) -> tuple[int, int, int]:
 
 
 @jitable
+def units_in(box: Box) -> int:
+    return box.counts[0] * box.counts[1] * box.counts[2] * box.counts[3]
+
+
+@jitable
 def box_of(plan: Any, number: int) -> Box:
     x, columns, number = _along(plan.extent[3], plan.box[3], number)
     y, rows, number = _along(plan.extent[2], plan.box[2], number)

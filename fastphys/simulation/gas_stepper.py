@@ -45,9 +45,8 @@ def require_fit(gas: Any, physics: Physics) -> None:
         raise TypeError(
             f"gravity is {described(gravity)}; expected a ParticleMesh or TreePM with gas"
         )
-    if physics.cosmology is not None and {side for pair in gas.boundary for side in pair} != {
-        "periodic"
-    }:
+    is_periodic = all(pair == ("periodic",) * 2 for pair in gas.boundary)
+    if physics.cosmology is not None and not is_periodic:
         raise ValueError(
             f"gas has boundary {gas.boundary}; expected 'periodic' in an expanding box"
         )

@@ -197,6 +197,18 @@ def test_wiener_solves_its_normal_equations(shape, taps, gaps, boundary, rng):
                 assert found.dtype == real and rms(found - truth) < 1e-3 * rms(truth)
 
 
+@pytest.mark.parametrize("gap", [np.s_[50:80, 60:90], np.s_[:, 100:103]])
+@pytest.mark.parametrize("noise", [0.001, 0.02])
+def test_gaps_do_not_mislead_wieners_choice(gap, noise, rng):
+    truth, psf = CAMERA[:200, :250], gaussian(41, 7)
+    seen = convolve(truth, psf, boundary="reflect") + rng.normal(
+        0, noise * truth.max(), truth.shape
+    )
+    whole = rms(wiener(seen, psf) - truth)
+    seen[gap] = np.nan
+    assert rms(wiener(seen, psf) - truth) < 1.1 * whole
+
+
 def test_wiener_does_not_blow_up_the_edges_of_a_crop_without_noise():
     psf, frame = gaussian(15, 2), np.s_[40:200, 50:220]
     seen, truth = convolve(CAMERA, psf)[frame], CAMERA[frame]
