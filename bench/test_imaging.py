@@ -169,6 +169,20 @@ def test_richardson_lucy_by_hand(race, shape, taps, contender):
     race("deconvolution", "zero boundary, " + named(shape, taps), contender, solve, target=2.5)
 
 
+@pytest.mark.parametrize("contender", ["fastphys", "scikit-image"])
+@pytest.mark.parametrize(
+    ("shape", "taps"), [((512, 512), 15), ((1500, 1800), 31), ((40, 200, 100), 9)]
+)
+def test_wiener(race, shape, taps, contender):
+    seen, psf = sample(shape), np.float32(scenes.gaussian(taps, taps / 7, len(shape)))
+    solvers = {
+        "fastphys": lambda: imaging.wiener(seen, psf, balance=0.01, boundary="wrap"),
+        "scikit-image": lambda: restoration.wiener(seen, psf, 0.01, clip=False),
+    }
+    assert_same(*(solve() for solve in solvers.values()), 1e-4)
+    race("deconvolution", "Wiener, " + named(shape, taps), contender, solvers[contender])
+
+
 @pytest.mark.parametrize("contender", ["fastphys", "SciPy", "PyTorch"])
 def test_lensless(race, contender):
     if not (folder := Path(os.environ.get("FASTPHYS_TEST_DATA", "none"), "imaging")).is_dir():

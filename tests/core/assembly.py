@@ -93,7 +93,6 @@ CALLS = {
     ).field(_X, np.arange(333)),
     "mesh._slab.scatter": lambda: fp.mesh.deposit(_X, shape=9, box=1, scheme="tsc"),
     "hydro._driver.drive": check_a_shock_tube,
-    "cosmology._friends._link": lambda: fp.cosmology.find_halos(fp.Particles(_X, 0, 1, box=1)),
     "imaging._driver.run_tiles": lambda: fp.imaging.convolve(_X, _X[:9], method="fft"),
     "nn._driver.convolve": lambda: fp.nn.conv(_CUBE, _CUBE, method="winograd"),
 }

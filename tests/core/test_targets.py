@@ -76,7 +76,6 @@ def test_a_kernel_of_each_area_is_vector_code(python, target, settings):
     on_vectors, on_numbers = counts.pop("operate")
     assert on_vectors > max(5, 2 * on_numbers)
     assert counts.pop("mesh._slab.scatter")[0] > 50  # it has loops over single cells too
-    assert counts.pop("cosmology._friends._link")[0] > 10  # a vector is one particle's place
     for name, (on_vectors, on_numbers) in counts.items():
         assert on_vectors > max(50, 2 * on_numbers), name
 
