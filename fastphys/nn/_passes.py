@@ -1,12 +1,24 @@
 """The three passes of a layer, on batched arrays of one dtype."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
-from fastphys._core.arrays import Array, Shape, aligned_empty, folded, largest, real_of, spanned
+from fastphys._core.arrays import (
+    Array,
+    Real,
+    Shape,
+    aligned_empty,
+    folded,
+    largest,
+    real_of,
+    round_up,
+    spanned,
+)
 from fastphys._core.inputs import as_input
 from fastphys._core.threads import batches, thread_count, with_team
 from fastphys.nn._direct import PLANAR
@@ -18,8 +30,28 @@ from fastphys.nn._windows import CIRCULAR, ZEROS, source_index
 
 #: Past this share of outliers, direct sums are quicker than adding them one by one.
 _MOST_OUTLIERS = 1 / 50
-_BYTES_TO_KEEP = 2**28  # of scratch between calls, because fresh pages are slow
-_idle_scratch: list[Array] = []
+_BYTES_TO_KEEP = 2**28
+
+
+class _Spares:
+    """Memory that is kept between calls, because fresh pages are slow."""
+
+    def __init__(self) -> None:
+        self._idle: list[Array] = []
+
+    def borrowed(self, size: int) -> Array:
+        try:
+            memory = self._idle.pop()
+        except IndexError:
+            memory = np.empty(0, np.uint8)
+        return memory if len(memory) >= size else aligned_empty((size,), np.uint8)
+
+    def give_back(self, memory: Array) -> None:
+        if len(memory) <= _BYTES_TO_KEEP:
+            self._idle.append(memory)
+
+
+_scratch, _rooms = _Spares(), _Spares()
 
 
 class _Memory(NamedTuple):
@@ -52,18 +84,25 @@ def _memory_of(array: Array) -> _Memory:
 
 def _launch(plan: Plan, arrays: tuple[Array, ...], limit: float, learns: bool) -> int:
     """Run a pass on (source, result, weights, bias), and count the outliers that it met."""
-    try:
-        scratch = _idle_scratch.pop()
-    except IndexError:
-        scratch = np.empty(0, np.uint8)
-    if len(scratch) < plan.scratch_bytes:
-        scratch = aligned_empty((plan.scratch_bytes,), np.uint8)
-    job, left_out = (plan.arrays, (*arrays, scratch), limit, learns), 0
+    memory, left_out = _scratch.borrowed(plan.scratch_bytes), 0
+    job = plan.arrays, (*arrays, memory), limit, learns
     for boxes in batches(plan.boxes, plan.seconds, plan.shares):
         left_out += with_team(plan.kernel, plan.shares, boxes, *job)
-    if len(scratch) <= _BYTES_TO_KEEP:
-        _idle_scratch.append(scratch)
+    _scratch.give_back(memory)
     return left_out
+
+
+@contextmanager
+def _phases_of(plain: Problem, real: Real) -> Iterator[tuple[Array, Array]]:
+    """Room for the source and the result of a layer in phases."""
+    shapes = plain.source_shape, plain.result_shape
+    sizes = [round_up(math.prod(shape) * np.dtype(real).itemsize, 64) for shape in shapes]
+    memory = _rooms.borrowed(sum(sizes))
+    yield (
+        np.ndarray(shapes[0], real, memory.data),
+        np.ndarray(shapes[1], real, memory.data, sizes[0]),
+    )
+    _rooms.give_back(memory)
 
 
 def _add_outliers(
@@ -95,9 +134,9 @@ def correlate(
         return
     real = real_of(x)
     if method == "auto" and (plain := in_phases(problem, real)):
-        phases = aligned_empty(plain.result_shape, real)
-        correlate(plain, method, split(problem, x, plain.source_shape), weight, bias, phases)
-        join(problem, phases, out)
+        with _phases_of(plain, real) as (given, made):
+            correlate(plain, method, split(problem, x, given), weight, bias, made)
+            join(problem, made, out)
         return
     source, result = _memory_of(x), _memory_of(out)
     plan = plan_for(problem, (source.steps, result.steps), real, method, thread_count(), False)
@@ -124,8 +163,9 @@ def weight_gradient(
     if not (x.size and gradient.size):
         return np.zeros(size, real), bias_gradient(gradient)
     if method == "auto" and (plain := in_phases(problem, real)) and _pads_safely(problem, x):
-        pairs = (x, plain.source_shape), (gradient, plain.result_shape)
-        return weight_gradient(plain, method, *(split(problem, *pair) for pair in pairs))
+        with _phases_of(plain, real) as rooms:
+            parts = split(problem, x, rooms[0]), split(problem, gradient, rooms[1], of_result=True)
+            return weight_gradient(plain, method, *parts)
     source, result = _memory_of(x), _memory_of(gradient)
     plan = plan_for(problem, (source.steps, result.steps), real, method, thread_count(), True)
     sums = np.zeros(plan.parts * size, real), np.zeros(plan.parts * gradient.shape[1])

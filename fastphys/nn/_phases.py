@@ -1,6 +1,7 @@
 """A dilated layer as a plain one, so that Winograd's method serves it too.
 
-Pixels that lie a dilation apart form a *phase*, which becomes an image of its own.
+Pixels that lie a dilation apart form a *phase*, which becomes an image of its own. Padding that is
+left over after whole dilations becomes a *lead* of zeros before the pixels.
 """
 
 import itertools
@@ -11,21 +12,25 @@ from typing import Any
 
 import numpy as np
 
-from fastphys._core.arrays import Array, Real, aligned_empty
+from fastphys._core.arrays import Array, Real, Shape
 from fastphys._core.threads import parallel_python
 from fastphys.nn._choices import WINOGRAD, choose_engine
 from fastphys.nn._geometry import Axis, Problem
 from fastphys.nn._windows import ZEROS
 
 #: Below these, the copies cost more than is saved: channels, products, and pixels along a phase.
-_FEWEST_CHANNELS, _FEWEST_PRODUCTS, _FEWEST_PIXELS = 24, 2e7, 6
+_FEWEST_CHANNELS, _FEWEST_PRODUCTS, _FEWEST_PIXELS = 32, 2e7, 6
 _MOST_PHASES = 512
 
 
+def _lead(axis: Axis, of_result: bool) -> int:
+    return axis.padding % axis.dilation if of_result == axis.transposed else 0
+
+
 def _plain(axis: Axis) -> Axis:
-    gap = axis.dilation
-    sizes = -(-axis.source // gap), -(-axis.result // gap)
-    return Axis(*sizes, axis.taps, 1, 1, axis.padding // gap, axis.transposed)
+    gap, sizes = axis.dilation, (axis.source + _lead(axis, False), axis.result + _lead(axis, True))
+    source, result = (-(-size // gap) for size in sizes)
+    return Axis(source, result, axis.taps, 1, 1, axis.padding // gap, axis.transposed)
 
 
 @lru_cache(maxsize=512)
@@ -38,42 +43,44 @@ def in_phases(problem: Problem, real: Real) -> Problem | None:
         return None
     for axis in axes:
         is_long = axis.dilation == 1 or axis.result >= _FEWEST_PIXELS * axis.dilation
-        if axis.stride > 1 or axis.padding % axis.dilation or not is_long:
+        if axis.stride > 1 or not is_long:
             return None
     plain = problem._replace(images=problem.images * phases, axes=tuple(map(_plain, axes)))
     return plain if choose_engine(plain, "auto", real) == WINOGRAD else None
 
 
-def _pairs(problem: Problem, whole: Array, phases: Array) -> Iterator[tuple[Array, Array]]:
-    """A view of each phase in the layer's own array, and its room."""
-    gaps = [axis.dilation for axis in problem.axes]
-    for room, firsts in zip(phases, itertools.product(*map(range, gaps))):
-        pixels: Any = (slice(first, None, gap) for first, gap in zip(firsts, gaps))
-        yield whole[..., *pixels], room
+def _places(problem: Problem, shape: Shape, of_result: bool) -> Iterator[tuple[Any, Any]]:
+    """For each phase: its pixels in the layer's own array, and in its room."""
+    by_axis = []
+    for axis, size in zip(problem.axes, shape[2:]):
+        gap, lead = axis.dilation, _lead(axis, of_result)
+        runs = [(range((phase - lead) % gap, size, gap), int(phase < lead)) for phase in range(gap)]
+        by_axis.append([(slice(r.start, None, gap), slice(at, at + len(r))) for r, at in runs])
+    for pairs in itertools.product(*by_axis):
+        far, near = zip(*pairs)
+        yield (..., *far), (..., *near)
 
 
-def _each_channel(move: Any, problem: Problem, whole: Array, phases: Array) -> None:
+def _move(problem: Problem, whole: Array, phases: Array, of_result: bool, splits: bool) -> None:
     rooms = phases.reshape(-1, len(whole), *phases.shape[1:])
+    places = list(_places(problem, whole.shape, of_result))
 
     def task(share: int, start: int, stop: int) -> None:
-        for part, room in _pairs(problem, whole[:, start:stop], rooms[:, :, start:stop]):
-            move(part, room, (..., *map(slice, part.shape[2:])))
+        for room, (far, near) in zip(rooms[:, :, start:stop], places):
+            part = whole[:, start:stop][far]
+            if splits and part.shape != room.shape:
+                room.fill(0)
+            np.copyto(*((room[near], part) if splits else (part, room[near])))
 
     parallel_python(task, whole.shape[1], 1e-9 * whole.size)
 
 
-def split(problem: Problem, whole: Array, shape: tuple[int, ...]) -> Array:
-    """The phases of an array, with zeros after those that are short."""
-
-    def move(part: Array, room: Array, corner: Any) -> None:
-        if part.shape != room.shape:
-            room.fill(0)
-        room[corner] = part
-
-    _each_channel(move, problem, whole, phases := aligned_empty(shape, whole.dtype))
+def split(problem: Problem, whole: Array, phases: Array, of_result: bool = False) -> Array:
+    """Fill the `phases` of the source or of the result, with zeros around those that are short."""
+    _move(problem, whole, phases, of_result, True)
     return phases
 
 
 def join(problem: Problem, phases: Array, whole: Array) -> None:
-    """The inverse of `split`."""
-    _each_channel(lambda part, room, corner: np.copyto(part, room[corner]), problem, whole, phases)
+    """The result, from its `phases`."""
+    _move(problem, whole, phases, True, False)

@@ -283,6 +283,8 @@ def test_bad_arguments_are_named(message):
     ("shape", "taps", "options"),
     [
         ((2, 32, 41, 44), (3, 3), {"dilation": 2, "padding": 2}),
+        ((2, 32, 44, 41), (3, 3), {"dilation": (2, 3), "padding": (1, 5)}),
+        ((2, 32, 40, 43), (4, 4), {"dilation": 3, "padding": "same"}),
         ((3, 40, 37, 50), (3, 3), {"dilation": (3, 1), "padding": (6, 0)}),
         ((2, 32, 45, 47), (4, 3), {"dilation": (2, 4), "padding": (0, 4)}),
         ((1, 32, 13, 14, 15), (3, 3, 3), {"dilation": 2, "padding": "same"}),
@@ -301,8 +303,9 @@ def test_dilated_layers_in_phases(shape, taps, options, real, rng):
 
 
 @pytest.mark.parametrize("extra", [0, 1, 2])
-def test_a_dilated_transposed_layer_in_phases(extra, rng):
+@pytest.mark.parametrize("padding", [3, (1, 5)])
+def test_a_dilated_transposed_layer_in_phases(extra, padding, rng):
     x, weight = rng.normal(size=(2, 32, 40, 42)), rng.normal(size=(32, 40, 3, 3))
-    options = {"dilation": 3, "padding": 3, "output_padding": extra}
+    options = {"dilation": 3, "padding": padding, "output_padding": extra}
     truth = torch.nn.functional.conv_transpose2d(torch.tensor(x), torch.tensor(weight), **options)
     assert relative_error(fp.nn.conv_transpose(x, weight, **options), truth.numpy()) < 1e-12
