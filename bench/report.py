@@ -1,6 +1,6 @@
 """Run the benchmarks, and write the tables and plots of docs/performance.md.
 
-``python -m bench.report`` takes about half an hour. Name areas, such as ``mesh costs``, to redo
+``python -m bench.report`` takes about an hour. Name areas, such as ``mesh costs``, to redo
 only their tables.
 """
 
