@@ -117,10 +117,8 @@ class Hierarchy:
         period, softening = np.divide(job.period or (), self.length), softening / self.length
         self.eps2 = float(softening[0]) ** 2
 
-        (grouped, borders), records = (
-            _kinds(job, count, softenings),
-            aligned_empty((count, 4), np.float64),
-        )
+        grouped, borders = _kinds(job, count, softenings)
+        records = aligned_empty((count, 4), np.float64)
         fill_records(count, 3e-9 * count, positions, grouped, 1 / self.length, period, records)
         self.links, self.depth = partition(records, borders, most)
         self.source_kinds = len(softenings) + 1

@@ -103,26 +103,14 @@ def pair_reader(style: Style) -> Callable[[Scene, Target, Pointer, int], Pairs]:
         eps2 = most = like(mass, target.most_eps2)
         blur = source_blur = scatter = like(mass, 0)
         if each_softened:
-            mean, most = (
-                load(fields, MEAN_EPS2 * WIDTH, WIDTH),
-                load(fields, MOST_EPS2 * WIDTH, WIDTH),
-            )
+            mean = load(fields, MEAN_EPS2 * WIDTH, WIDTH)
+            most = load(fields, MOST_EPS2 * WIDTH, WIDTH)
             eps2, blur, source_blur, scatter = _softenings(target, mean, most)
             most = maximum(most, target.most_eps2)
         radius, spread = load(fields, RADIUS * WIDTH, WIDTH), load(fields, SPREAD * WIDTH, WIDTH)
         mass = select(lane_numbers(mass) < count, mass, 0)
-        return Pairs(
-            d,
-            padded_square(d, like(mass, 0)),
-            radius,
-            mass,
-            spread,
-            eps2,
-            blur,
-            source_blur,
-            scatter,
-            most,
-        )
+        r2 = padded_square(d, like(mass, 0))
+        return Pairs(d, r2, radius, mass, spread, eps2, blur, source_blur, scatter, most)
 
     return read
 
@@ -187,7 +175,8 @@ def sorter(style: Style) -> Callable[..., tuple[int, int, float]]:
     """``sort(scene, target, lists, given, count, kept, narrow)``: (far, kept, strongest pull).
 
     A source that is not far gives way to its children if its radius is over `narrow`, and is else
-    `kept`. The first count is negative if a list is full.
+    `kept`; a single particle passes -1, and keeps only leaves. The first count is negative if a
+    list is full.
     """
     read, judge = pair_reader(style), _judge(style)
 
@@ -214,7 +203,8 @@ def sorter(style: Style) -> Callable[..., tuple[int, int, float]]:
             matters, is_far, could_be, pull = judge(scene, target, pairs)
             strongest = maximum(select(is_far, pull, 0), strongest)
             far_bits, wide_bits = lane_bits(is_far), lane_bits(pairs.radius > narrow)
-            wide_bits &= ~lane_bits(could_be & ~is_far)  # opening those would not help
+            if narrow >= 0:  # what fails only for the target's softenings waits for its parts
+                wide_bits &= ~lane_bits(could_be & ~is_far)
             for lane in range(count if target.radius == 0 else 0):  # a point is not far from itself
                 link = link_of(scene, entries[lane])
                 holds = link[START] < target.stop and target.start < link[STOP]
