@@ -215,7 +215,7 @@ def test_a_layer_keeps_its_input_and_follows_its_weights(rng):
 def test_scratch_stays_small(shape, weights, options):
     x, weight = np.ones(shape, np.float32), np.ones(weights, np.float32)
     fp.nn.conv(x, weight, **options)
-    fp.nn._passes._idle_scratch.clear()
+    fp.nn._passes._scratch._idle.clear()
     tracemalloc.start()
     with fp.threads(2):
         output = fp.nn.conv(x, weight, **options)
