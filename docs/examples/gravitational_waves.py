@@ -15,8 +15,8 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
-from step_timing import step_time
 from torch import nn
+from training import step_time, train_one_cycle
 
 import fastphys.torch
 
@@ -157,11 +157,7 @@ def main():
     fastphys.torch.accelerate(network)
     print(f"step with accelerate: {step_time(train_step, network, *batch):.1f} ms")
 
-    optimiser = torch.optim.Adam(network.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 5e-3, total_steps=steps)
-    for _ in range(steps):
-        train_step(network, optimiser, *training_batch(rng))
-        schedule.step()
+    train_one_cycle(train_step, network, lambda: training_batch(rng), steps, peak_rate=5e-3)
 
     rng = np.random.default_rng(1000)  # for the test, and nothing else
     torch.manual_seed(1000)

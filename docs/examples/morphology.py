@@ -19,8 +19,8 @@ from astropy.io import fits
 from astropy.stats import sigma_clipped_stats
 from astropy.wcs import WCS
 from matplotlib.colors import ListedColormap
-from step_timing import step_time
 from torch import nn
+from training import step_time, train_one_cycle
 
 import fastphys as fp
 import fastphys.torch
@@ -187,11 +187,7 @@ def main():
     fastphys.torch.accelerate(network)
     print(f"step with accelerate: {step_time(train_step, network, *batch):.1f} ms")
 
-    optimiser = torch.optim.Adam(network.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 6e-3, total_steps=steps)
-    for _ in range(steps):
-        train_step(network, optimiser, *patches(fields, rng))
-        schedule.step()
+    train_one_cycle(train_step, network, lambda: patches(fields, rng), steps, peak_rate=6e-3)
     network.eval()  # batch norm now uses fixed statistics, not each tile's own
 
     rng = np.random.default_rng(1000)  # for the test, and nothing else

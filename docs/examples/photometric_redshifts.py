@@ -14,8 +14,8 @@ import matplotlib.pyplot as plt
 import numpy as np
 import torch
 from astropy.table import Table
-from step_timing import step_time
 from torch import nn
+from training import step_time
 
 import fastphys as fp
 import fastphys.torch

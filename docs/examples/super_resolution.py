@@ -15,8 +15,8 @@ import matplotlib.pyplot as plt
 import numpy as np
 import scipy.ndimage
 import torch
-from step_timing import step_time
 from torch import nn
+from training import step_time, train_one_cycle
 
 import fastphys as fp
 import fastphys.torch
@@ -120,11 +120,7 @@ def main():
     fastphys.torch.accelerate(network)
     print(f"step with accelerate: {step_time(train_step, network, *batch):.1f} ms")
 
-    optimiser = torch.optim.Adam(network.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 5e-3, total_steps=steps)
-    for _ in range(steps):
-        train_step(network, optimiser, *random_batch(pairs, rng))
-        schedule.step()
+    train_one_cycle(train_step, network, lambda: random_batch(pairs, rng), steps, peak_rate=5e-3)
 
     coarse, fine = (density(n, TEST_SEED, args.power) for n in (COARSE, FINE))
     with torch.no_grad():
